@@ -1,0 +1,13 @@
+"""The decode step's device work: Triton kernels, each beside its torch twin.
+
+`lookup`, `price`, `choose`, `allocate`, `draw` and `accept` run in that order. None reads a
+device value on the host, and every shape follows from the shapes of the inputs, so a CUDA graph
+can hold them. Tensors are contiguous; token ids are int64 everywhere except in the history.
+
+Shapes are written in these words:
+    batch    requests in the step
+    gamma    tokens in DSpark's block
+    grafts   gamma + 1 candidate chains: candidate j is the block's first j tokens, then a copy
+    chain    the longest chain, in tokens
+    tier     rows that the target verifies: an anchor a request, granted tokens, then padding
+"""

@@ -1,0 +1,68 @@
+"""Torch stand-ins for the Triton kernels that SGLang launches whatever the platform says.
+
+Each goes when its caller checks `supports_triton`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hspark_patches.hooks import Hook
+from sglang_hspark.cpu.platform import slot_index
+
+torch.Tensor.record_stream = lambda *_: None  # type: ignore[method-assign, assignment]
+
+
+def _assign_slots(
+    rows: Tensor, req_to_token: Tensor, start: Tensor, end: Tensor, slots: Tensor, _: int
+) -> None:
+    req_to_token[slot_index(rows, start, end, len(slots))] = slots.to(req_to_token.dtype)
+
+
+def _accept_sampled(
+    *,
+    candidates: Tensor,
+    target_logits: Tensor,
+    draft_probs: Tensor,
+    sampling_info: Any,
+    cutoff_verify_lens: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Stock DSPARK's sampled acceptance: ours, on chains with no copy, at a fixed stride."""
+    from hspark_kernels.accept import settle_torch
+    from hspark_kernels.allocate import Slots
+    from sglang_hspark.worker.sampling import sample
+
+    (batch, width), tokens = candidates.shape, candidates[:, 1:].contiguous()
+    whole = torch.full((batch,), width - 1, dtype=torch.int32)
+    granted = whole if cutoff_verify_lens is None else cutoff_verify_lens.int() - 1
+    slots = Slots(granted, torch.arange(batch, dtype=torch.int32) * width)
+    request = torch.arange(batch * width) // width
+    verdicts = sample(target_logits, sampling_info, request, draft_probs, tokens, whole, slots)
+    gains = settle_torch(tokens, slots, verdicts)
+    return gains.length - 1, gains.anchor, torch.zeros_like(granted)
+
+
+def _skip_unused_noise(original: Callable[..., Any], **kwargs: Any) -> Any:
+    """DSpark draws noise for greedy requests too: free in its kernel, most of a step in torch."""
+    kwargs["greedy_draft"] |= kwargs["sampling_info"].is_all_greedy
+    return original(**kwargs)
+
+
+HOOKS = [
+    Hook("srt.mem_cache.allocation.assign_req_to_token_pool_func", "replace", _assign_slots),
+    Hook(
+        "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup",
+        "replace",
+        lambda pool: setattr(pool, "_kv_copy_config", None),
+    ),
+    Hook("srt.models.dspark.DSparkDraftMixin._fused_kv_write_bundle", "replace", lambda *_: None),
+    Hook("kernels.ops.speculative.dspark.dspark_accept.accept_sampling", "replace", _accept_sampled),
+    Hook(
+        "srt.speculative.dspark_components.dspark_draft.sample_draft_block",
+        "around",
+        _skip_unused_noise,
+    ),
+]

@@ -1,0 +1,64 @@
+"""Lets a launch resolve on the CPU platform.
+
+SGLang takes `--device cpu` to mean its own CPU engine, which has its own attention and thread
+binding and no DSpark. This goes when those choices ask the platform.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups import choices
+from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.runtime_context import get_parallel
+
+from hspark_patches.hooks import Hook
+from sglang_hspark.cpu.platform import ATTENTION_BACKEND
+from sglang_hspark.errors import LaunchError
+
+choices.add_attention_backend_choices([ATTENTION_BACKEND])
+choices.add_draft_attention_backend_choices([ATTENTION_BACKEND])
+
+
+@register_attention_backend(ATTENTION_BACKEND)
+def _attention(runner: Any) -> Any:
+    from sglang_hspark.cpu.attention import CpuAttention
+
+    return CpuAttention(runner)
+
+
+def _defaults(server_args: Any) -> None:
+    cfg = resolving_view(server_args)
+    if cfg.device not in (None, "cpu"):
+        raise LaunchError(f"--device is {cfg.device}, but no accelerator was found", "drop it")
+    declare_resolution(
+        server_args,
+        ATTENTION_BACKEND,
+        device="cpu",
+        attention_backend=cfg.attention_backend or ATTENTION_BACKEND,
+        cuda_graph_backend_prefill="disabled",
+    )
+
+
+def _as_if_on_cuda(original: Callable[[Any], None], server_args: Any) -> None:
+    """All that DSpark's handler does with the device is to refuse a CPU."""
+    declare_resolution(server_args, ATTENTION_BACKEND, device="cuda")
+    original(server_args)
+    declare_resolution(server_args, ATTENTION_BACKEND, device="cpu")
+
+
+def _share_cores(**_: Any) -> None:
+    parallel = get_parallel()
+    if "OMP_NUM_THREADS" not in os.environ:
+        ranks = parallel.dp_size * parallel.tp_size * parallel.pp_size
+        torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
+
+
+HOOKS = [
+    Hook("srt.arg_groups.serving_hook.handle_missing_default_values", "before", _defaults),
+    Hook("srt.arg_groups.speculative_hook._handle_dspark", "around", _as_if_on_cuda),
+    Hook("srt.distributed.bootstrap._bind_threads_if_cpu", "replace", lambda **_: None),
+    Hook("srt.distributed.bootstrap._init_cpu_threads_env", "replace", _share_cores),
+]

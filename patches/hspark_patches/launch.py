@@ -1,0 +1,126 @@
+"""Resolves HYBRID_SPARK to DSPARK with a wider verify window.
+
+SGLang can register a custom algorithm, but then misses some thirty comparisons with "DSPARK".
+This goes when a registered algorithm can inherit from a built-in one.
+"""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
+
+from hspark_patches import refusals
+from hspark_patches.flags import command_line_flags
+from hspark_patches.hooks import Hook, install
+from hspark_patches.worker import SERVING_PATCHES
+from sglang_hspark.drafters import ANOTHER, check_fit, known_drafter
+from sglang_hspark.errors import LaunchError
+from sglang_hspark.options import (
+    ALGORITHM,
+    FLAGS,
+    MAX_CHAIN,
+    Options,
+    asks_for_hybrid,
+    options_of,
+)
+
+logger = logging.getLogger(__name__)
+
+
+def _resolve(original: Callable[[Any], None], server_args: Any) -> None:
+    flags = command_line_flags(server_args)
+    try:
+        if asks_for_hybrid(server_args):
+            _resolve_hybrid(original, server_args, flags or {})
+        elif given := [flag.option for flag in FLAGS if flag.name in (flags or {})]:
+            raise LaunchError(
+                f"{given[0]} was given for another algorithm",
+                f"drop it, or pass --speculative-algorithm {ALGORITHM}",
+            )
+        else:
+            original(server_args)
+    except LaunchError as error:
+        if flags is None:
+            raise
+        raise SystemExit(str(error)) from None
+
+
+def _resolve_hybrid(
+    original: Callable[[Any], None], server_args: Any, flags: dict[str, str]
+) -> None:
+    server_args._hspark_options = Options.parse(flags)
+    refusals.check_flags(server_args)
+    install(*SERVING_PATCHES)  # here too, so that one which fails does so before the model loads
+    declare_resolution(
+        server_args, ALGORITHM, speculative_algorithm="DSPARK", cuda_graph_backend_decode="disabled"
+    )
+    original(server_args)
+    refusals.check_attention(server_args)
+    if resolving_view(server_args).device != "cpu":
+        logger.warning("HYBRID_SPARK runs its decode steps eagerly, outside CUDA graphs.")
+
+
+def _handle_dspark(original: Callable[[Any], None], server_args: Any) -> None:
+    """Stock DSPARK gets a known drafter too, where it would otherwise refuse to start."""
+    cfg = resolving_view(server_args)
+    hybrid = asks_for_hybrid(server_args)
+    if hybrid:
+        refusals.check_model(model_config_of(server_args))
+    if cfg.speculative_draft_model_path is None:
+        _pick_drafter(server_args, hybrid)
+    if hybrid:
+        _check_drafter(server_args)
+    original(server_args)
+    if hybrid:
+        gamma, chain = cfg.speculative_num_draft_tokens - 1, options_of(server_args).max_chain
+        if chain < gamma:
+            raise LaunchError(
+                f"{MAX_CHAIN.option} is {chain}, less than the drafter's block of {gamma} tokens",
+                "raise it, or lower --speculative-dspark-block-size",
+            )
+        declare_resolution(
+            server_args,
+            ALGORITHM,
+            speculative_dspark_block_size=gamma,
+            speculative_num_draft_tokens=chain + 1,
+        )
+
+
+def _pick_drafter(server_args: Any, hybrid: bool) -> None:
+    model = server_args.model_path
+    bundled = Path(model, "dspark")
+    drafter = str(bundled) if (bundled / "config.json").is_file() else known_drafter(model)
+    if drafter is not None:
+        logger.info("Drafting with %s.", drafter)
+        declare_resolution(server_args, ALGORITHM, speculative_draft_model_path=drafter)
+    elif hybrid:
+        raise LaunchError(f"no drafter is known for {model}", ANOTHER)
+
+
+def _check_drafter(server_args: Any) -> None:
+    from sglang.srt.speculative.dspark_components.dspark_config import parse_dspark_draft_config
+    from sglang.srt.utils.hf_transformers_utils import get_config, get_context_length
+
+    cfg, target = resolving_view(server_args), model_config_of(server_args)
+    drafter = cfg.speculative_draft_model_path
+    try:
+        config = get_config(
+            drafter,
+            trust_remote_code=cfg.trust_remote_code,
+            revision=cfg.speculative_draft_model_revision,
+            model_override_args=json.loads(cfg.json_model_override_args),
+        )
+        dspark = parse_dspark_draft_config(draft_hf_config=config)
+    except Exception as error:
+        raise LaunchError(f"cannot read the drafter {drafter} ({error})", ANOTHER) from error
+    check_fit(drafter, config.get_text_config(), dspark, target.hf_text_config)
+    refusals.check_window(get_context_length(config.get_text_config()), target.context_len)
+
+
+HOOKS = [
+    Hook("srt.arg_groups.pipeline.run_resolution_pipeline", "around", _resolve),
+    Hook("srt.arg_groups.speculative_hook._handle_dspark", "around", _handle_dspark),
+]

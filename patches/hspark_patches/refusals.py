@@ -1,0 +1,107 @@
+"""What HYBRID_SPARK is not shown to be right with. Each stops the launch, by name."""
+
+import os
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import attention_backends_of, resolving_view
+from sglang.srt.environ import envs
+
+from hspark_kernels.lookup import LONGEST_HISTORY
+from sglang_hspark.cpu.platform import ATTENTION_BACKEND
+from sglang_hspark.errors import LaunchError
+from sglang_hspark.options import COST_CURVE, MAX_CHAIN
+
+# ServerArgs fields that must keep their defaults, with what to do instead where there is a way.
+FLAGS = {
+    "attn_cp_size": "",
+    "attn_dp_size": "",
+    "dcp_size": "",
+    "disaggregation_mode": "",
+    "dllm_algorithm": "",
+    "enable_custom_logit_processor": "",
+    "enable_deterministic_inference": "",
+    "enable_dp_attention": "",
+    "enable_hierarchical_cache": "",
+    "enable_hisparse": "",
+    "enable_lora": "",
+    "enable_mixed_chunk": "",
+    "enable_pdmux": "",
+    "enable_prefill_cp": "",
+    "enable_return_aux_hidden_states": "",
+    "enable_return_hidden_states": "",
+    "enable_return_indexer_topk": "",
+    "enable_return_routed_experts": "",
+    "enable_two_batch_overlap": "",
+    "enable_unified_memory": "",
+    "enable_watermark": "",
+    "lora_paths": "",
+    "pp_size": "",
+    "return_hidden_states_mode": "",
+    "rl_on_policy_target": "",
+    "speculative_accept_threshold_acc": "",
+    "speculative_accept_threshold_single": "",
+    "speculative_adaptive": "",
+    "speculative_dspark_sps_table_path": f" and use {COST_CURVE.option}",
+    "speculative_num_draft_tokens": f" and use {MAX_CHAIN.option}",
+    "speculative_use_block_verification": "",
+    "tokenizer_worker_num": "",
+}
+VARIABLES = ("SGLANG_DSPARK_USE_GREEDY_DRAFT", "SGLANG_RUST_SERVER", "SGLANG_SIMULATE_ACC_LEN")
+
+# These verify chains whose lengths only the device knows.
+RAGGED_BACKENDS = ("fa3", "fa4", "trtllm_mha", ATTENTION_BACKEND)
+
+_ANOTHER_ALGORITHM = "serve it with another --speculative-algorithm"
+
+
+def check_flags(server_args: Any) -> None:
+    defaults = type(server_args)(model_path=server_args.model_path)
+    for field, instead in FLAGS.items():
+        if (getattr(server_args, field) or None) != (getattr(defaults, field) or None):
+            raise LaunchError(f"--{field.replace('_', '-')} is not supported", f"drop it{instead}")
+    if server_args.cuda_graph_backend_decode not in (None, "disabled"):
+        raise LaunchError("--cuda-graph-backend-decode is not supported", "drop it")
+    for name in VARIABLES:
+        if (variable := getattr(envs, name)).get() != variable.default:
+            raise LaunchError(f"{name} is not supported", "unset it")
+    if (mode := os.environ.get("SGLANG_RAGGED_VERIFY_MODE", "compact")) != "compact":
+        raise LaunchError(f"SGLANG_RAGGED_VERIFY_MODE={mode} is not supported", "unset it")
+
+
+def check_model(model: Any) -> None:
+    from sglang.srt.configs.hybrid_arch import mambaish_config
+    from sglang.srt.configs.model_config import is_deepseek_v4
+
+    traits = {
+        "M-RoPE": model.model_is_mrope,
+        "recurrent state": mambaish_config(model) is not None,
+        "DeepSeek-V4's attention": is_deepseek_v4(model.hf_config),
+        "an encoder": model.is_encoder_decoder,
+        "no text generation": not model.is_generation,
+    }
+    for trait, present in traits.items():
+        if present:
+            raise LaunchError(f"a model with {trait} is not supported", _ANOTHER_ALGORITHM)
+
+
+def check_window(drafter_window: int, context: int) -> None:
+    longest = LONGEST_HISTORY.value - 1024
+    if not envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.get():
+        longest = min(longest, drafter_window)
+    if context > longest:
+        raise LaunchError(
+            f"the context is {context} tokens, but the drafters reach only {longest}",
+            f"pass --context-length {longest}",
+        )
+
+
+def check_attention(server_args: Any) -> None:
+    cfg = resolving_view(server_args)
+    prefill, decode = attention_backends_of(cfg)
+    backend = decode if cfg.speculative_attention_mode == "decode" else prefill
+    if backend not in RAGGED_BACKENDS:
+        working = ATTENTION_BACKEND if cfg.device == "cpu" else "fa3 (on Blackwell, trtllm_mha)"
+        raise LaunchError(
+            f"the attention backend {backend} cannot verify chains of uneven length",
+            f"pass --attention-backend {working}",
+        )

@@ -1,0 +1,36 @@
+"""A cost curve from a few timed steps."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from sglang_hspark.cost.curve import CostCurve
+
+TIER_TOKENS = 4
+ROWS = (4, 16, 64, 256)
+CROWD = 4  # the batch that shows what one more request costs
+ROUNDS = 3
+
+
+def measure_curve(
+    time_step: Callable[[int, int], float], width: int, most_requests: int
+) -> CostCurve:
+    """`time_step(requests, tier)` runs a step and gives its milliseconds.
+
+    A request fills at most `width` rows. Each shape keeps its fastest of a few interleaved
+    rounds: the first pays for compiling, and a stall hits one round only.
+    """
+    rows = np.unique(np.minimum([1, *ROWS], width * most_requests))
+    requests, crowd = -(-rows // width), min(CROWD, most_requests)
+    shapes = [*zip(requests.tolist(), rows.tolist(), strict=True), (crowd, int(rows[1]))]
+    *ms, crowded = np.min([[time_step(*shape) for shape in shapes] for _ in range(ROUNDS)], axis=0)
+    per_request = max(crowded - ms[1], 0.0) / max(crowd - requests[1], 1)
+    # Noise can only add time, so a wider step that ran faster corrects the narrower ones.
+    alone = np.minimum.accumulate((ms - per_request * requests)[::-1])[::-1].clip(min=1e-3)
+    return CostCurve(
+        base_ms=round(float(alone[0]), 3),
+        per_request_ms=round(float(per_request), 3),
+        verify_tokens=rows.tolist(),
+        verify_ms=(alone - alone[0]).round(3).tolist(),
+        tier_tokens=TIER_TOKENS,
+    )

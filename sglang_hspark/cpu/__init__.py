@@ -1,0 +1,1 @@
+"""An SGLang platform for machines with no accelerator."""

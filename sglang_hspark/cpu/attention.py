@@ -1,0 +1,102 @@
+"""Attention over requests of any lengths, with torch's SDPA.
+
+Lengths stay in tensors up to the one opaque operator that reads them, as they do for a GPU's
+attention kernel. So the rest of the step runs as it would there: with no host read.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from torch import Tensor
+
+
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    requests: Tensor,
+    scale: float,
+    causal: bool,
+    window: int,
+) -> Tensor:
+    """`queries` [rows, heads, size] against the pools' `keys` and `values` [slot, kv heads, size].
+
+    `requests` [batch, 3] has each one's row in `slots`, its tokens before this pass and its rows
+    in it. Rows past the last request's are padding. A `window` of -1 sees all earlier tokens.
+    """
+    heads, kv_heads = queries.shape[1], keys.shape[1]
+    out, first = queries.new_zeros(len(queries), heads, values.shape[2]), 0
+    for row, before, count in requests.tolist():
+        own = slots[row, : before + count]
+        k, v = (pool.index_select(0, own).transpose(0, 1)[None] for pool in (keys, values))
+        # The heads that share a KV head count as more rows of one, which SDPA runs far faster.
+        q = queries[first : first + count].unflatten(1, (kv_heads, -1)).transpose(0, 1)
+        mask = None
+        if (causal and count > 1) or window >= 0:
+            mask = q.new_full((count, len(own)), -torch.inf)
+            ahead = mask.triu(before + 1) if causal else torch.zeros_like(mask)
+            mask = ahead + mask.tril(before - window - 1) if window >= 0 else ahead
+            mask = mask.repeat_interleave(heads // kv_heads, dim=0)
+        seen = F.scaled_dot_product_attention(q.flatten(1, 2)[None], k, v, mask, scale=scale)
+        out[first : first + count] = seen[0].unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)
+        first += count
+    return out
+
+
+_library = torch.library.Library("hspark", "DEF")
+_library.define("attend" + torch.library.infer_schema(_attend, mutates_args=()))
+_library.impl("attend", _attend, "CPU")
+
+
+class CpuAttention(AttentionBackend):
+    supports_ragged_verify_graph = True
+    needs_cpu_seq_lens = False
+
+    def __init__(self, runner: Any) -> None:
+        self.req_to_token_pool = runner.req_to_token_pool
+        self.token_to_kv_pool = runner.token_to_kv_pool
+
+    def support_triton(self) -> bool:
+        return False
+
+    def init_forward_metadata(self, batch: ForwardBatch) -> None:
+        if batch.forward_mode.is_target_verify():
+            before, count = batch.seq_lens, batch.spec_info.draft_token_num
+            if (layout := batch.spec_info.ragged_verify_layout) is not None:
+                count = layout.verify_lens
+        elif batch.forward_mode.is_decode():
+            before, count = batch.seq_lens - 1, 1
+        else:
+            before, count = batch.extend_prefix_lens, batch.extend_seq_lens
+        rows = batch.req_pool_indices
+        self.forward_metadata = torch.stack([rows, before, torch.zeros_like(rows) + count], dim=1)
+
+    def forward_extend(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: RadixAttention,
+        forward_batch: ForwardBatch,
+        save_kv_cache: bool = True,
+    ) -> Tensor:
+        pool = self.token_to_kv_pool
+        if save_kv_cache and k is not None:
+            pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc), k, v)
+        return torch.ops.hspark.attend(
+            q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),
+            *pool.get_kv_buffer(layer.layer_id),
+            self.req_to_token_pool.req_to_token,
+            self.forward_metadata,
+            layer.scaling,
+            layer.attn_type != AttentionType.ENCODER_ONLY,
+            layer.sliding_window_size,
+        ).flatten(1)
+
+    forward_decode = forward_extend

@@ -1,0 +1,50 @@
+"""The drafters that we know, and whether a drafter fits a model."""
+
+from pathlib import Path
+from typing import Any
+
+from sglang_hspark.errors import LaunchError
+
+KNOWN = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": str(Path(__file__).parent / "smollm2-135m-instruct"),
+    "Qwen/Qwen3-4B": "deepseek-ai/dspark_qwen3_4b_block7",
+    "Qwen/Qwen3-8B": "deepseek-ai/dspark_qwen3_8b_block7",
+    "Qwen/Qwen3-14B": "deepseek-ai/dspark_qwen3_14b_block7",
+}
+ANOTHER = "pass --speculative-draft-model-path with a DSpark drafter that was trained for the model"
+
+
+def known_drafter(model: str) -> str | None:
+    """For a hub name, a folder named after the model, or a snapshot in the hub's cache."""
+    path = Path(model.lower())
+    for name, drafter in KNOWN.items():
+        owner, repo = name.lower().split("/")
+        if path.name == repo or f"models--{owner}--{repo}" in path.parts:
+            return drafter
+    return None
+
+
+def check_fit(drafter: str, config: Any, dspark: Any, target: Any) -> None:
+    """`config` is the drafter's, `dspark` SGLang's reading of it, `target` the model's."""
+    layers = target.num_hidden_layers
+    pairs = {
+        "hidden size": (config.hidden_size, target.hidden_size),
+        "vocabulary size": (config.vocab_size, target.vocab_size),
+        "layer count": (dspark.num_target_layers or layers, layers),
+    }
+    for name, (wanted, actual) in pairs.items():
+        if wanted != actual:
+            raise LaunchError(
+                f"the drafter {drafter} is for a {name} of {wanted}, but the model's is {actual}",
+                ANOTHER,
+            )
+    lacks = {
+        "Markov head": not dspark.require_markov(),
+        "confidence head": not getattr(config, "enable_confidence_head", True),
+        "mask token in the model's vocabulary": dspark.mask_token_id is None
+        or dspark.mask_token_id >= (getattr(target, "padded_vocab_size", 0) or target.vocab_size),
+        "target layers in the model": max(dspark.target_layer_ids or [0]) >= layers,
+    }
+    for name, lacking in lacks.items():
+        if lacking:
+            raise LaunchError(f"the drafter {drafter} has no {name}", ANOTHER)

@@ -1,0 +1,8 @@
+"""The error that stops a launch."""
+
+
+class LaunchError(ValueError):
+    """Its message is one line: the cause, then the remedy."""
+
+    def __init__(self, cause: object, remedy: str) -> None:
+        super().__init__(" ".join(f"HYBRID_SPARK: {cause}; {remedy}.".split()))

@@ -1,0 +1,1 @@
+"""Which tokens to verify. Torch and numpy only: nothing here knows SGLang."""

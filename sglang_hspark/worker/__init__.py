@@ -1,0 +1,1 @@
+"""The SGLang adapter: runs the policy inside the DSpark worker."""
