@@ -58,9 +58,10 @@ def _allocate(
     # Bit by bit, the highest level at which demand still exceeds the budget. Every token above
     # that cut gets a slot, and those at it share the spare ones.
     lanes = tl.arange(0, REQUESTS)
-    cut, above = 0, 0
-    for bit in range(LEVEL_BITS):
-        trial = cut | 1 << (LEVEL_BITS - 1 - bit)
+    cut, above, bit = 0, 0, tl.full([], 2**LEVEL_BITS, tl.int32)
+    while bit > 1:
+        bit >>= 1
+        trial = cut | bit
         demand = 0
         for first in range(0, batch, REQUESTS):
             levels = _levels(survivals, first + lanes, batch, CHAIN, CHAIN_LANES)

@@ -65,7 +65,7 @@ def _sample(
 ) -> tl.tensor:
     mass = _mass(p, q, residual, VOCAB)
     if residual & (mass == 0):
-        residual = mass > 0
+        residual = tl.full([], False, tl.int1)
         mass = _mass(p, q, residual, VOCAB)
     # The last token with weight that starts at or before the point. Rounding can then shift
     # the draw to a neighbour, but never to a token of no weight.

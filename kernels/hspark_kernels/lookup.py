@@ -58,7 +58,7 @@ def lookup_torch(
     for token in block.T:
         matches.append(F.pad((matches[-1] + 1) * (text[:, :span] == token[:, None]), (1, -1)))
     match = torch.stack(matches, dim=1).clamp_(max=depth)
-    nearness = NEAREST.value - torch.maximum(end - cursor, BEHIND.value * (cursor - end))
+    nearness = torch.minimum(cursor - end, (end - cursor) * BEHIND.value) + NEAREST.value
     rank = match << MATCH_SHIFT.value | (nearness << SOURCE_BITS.value | end)[:, None]
     best = (rank * (end < length)[:, None]).amax(-1)
     found = (best >> MATCH_SHIFT.value >= SHORTEST_MATCH.value)[..., None]
@@ -111,7 +111,7 @@ def _scan(
                 grown = inside & (tl.load(text + end, mask=inside) == wanted)
                 match = tl.where(grown, tl.minimum(match + 1, SCAN_DEPTH), 0)
                 end += 1
-            nearness = NEAREST - tl.maximum(end - cursor, BEHIND * (cursor - end))
+            nearness = tl.minimum(cursor - end, (end - cursor) * BEHIND) + NEAREST
             rank = match.to(tl.int64) << MATCH_SHIFT | nearness.to(tl.int64) << SOURCE_BITS | end
             rank = tl.max(tl.where((match >= SHORTEST_MATCH) & (end < length), rank, 0))
             best = tl.where(grafts == graft, tl.maximum(best, rank), best)

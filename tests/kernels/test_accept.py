@@ -1,0 +1,57 @@
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hspark_kernels.accept import accept_torch, accept_triton
+from hspark_kernels.allocate import Slots
+from hspark_kernels.choose import Chains
+from support.kernels import both, history_of
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def accept(history, rows, tokens, verdicts, graft=0, match=0, padding=0):
+    """Each request is granted a token less than it has verdicts."""
+    sizes, tokens = ints([len(own) for own in verdicts]), torch.tensor(tokens)
+    chains = Chains(tokens, tokens.float(), *(ints([n] * len(rows)) for n in (graft, 40, match)))
+    slots = Slots(sizes - 1, sizes.cumsum(0).int() - sizes)
+    packed = torch.tensor([token for own in verdicts for token in own] + [1] * padding)
+    return both(accept_triton, accept_torch, history, rows, chains, slots, packed)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([2, 7, 8, 127, 255]), st.integers(0, 3))
+def test_a_request_gains_its_verdicts_up_to_the_first_that_differs(seed, chain, padding):
+    rng = random.Random(seed)
+    texts = [[7] * rng.randint(1, 20) for _ in range(3)]
+    granted = [rng.choice([0, chain, rng.randint(0, chain)]) for _ in texts]
+    verdicts = [rng.choices([1, 2], [chain, 1], k=n + 1) for n in granted]
+    history, rows = history_of(texts)
+    graft, match = rng.randint(0, 2), rng.randint(0, 9)
+    gains = accept(history, rows, [[1] * chain] * 3, verdicts, graft, match, padding)
+    for i, own in enumerate(verdicts):
+        gained = own[: own.index(2) + 1] if 2 in own else own
+        assert gains.tokens[i, : gains.length[i]].tolist() == gained
+        assert gains.anchor[i] == gained[-1]
+        assert history.tokens[rows[i], : history.length[rows[i]]].tolist() == texts[i] + gained
+
+
+@pytest.mark.parametrize(
+    ("graft", "match", "cursor"), [(0, 30, 43), (2, 30, 41), (4, 30, 5), (0, 2, 5)]
+)
+def test_the_cursor_follows_long_copies_only(graft, match, cursor):
+    history, rows = history_of([[7] * 60], cursors=[5])
+    accept(history, rows, [[1] * 5], [[1, 1, 1, 2, 1, 1]], graft, match)
+    assert history.cursor[rows].item() == cursor
+
+
+def test_a_full_row_never_spills_into_the_next():
+    history, rows = history_of([[7] * 4, [8] * 4], spare=3)
+    neighbour = history.tokens[rows[0]].clone()
+    for _ in range(3):
+        accept(history, rows[1:], [[1, 1]], [[1, 1, 1]])
+    assert history.tokens[rows[0]].equal(neighbour)

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def twins(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)

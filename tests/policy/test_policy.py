@@ -1,0 +1,131 @@
+"""The policy against a scripted target: one whose output is known in advance."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.policy.policy import Policy, Shape
+
+GAMMA, VOCAB = 7, 5000
+CHEAP = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 2])
+DEAR = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 512])
+
+
+def new_policy(curve=CHEAP, chain=127, row_cap=4096):
+    return Policy(Shape(4, 2048, VOCAB, GAMMA, chain, row_cap), curve, torch.device("cpu"))
+
+
+def admit(policy, row, prompt, output):
+    policy.admit(row, prompt, torch.tensor(output[0]), len(prompt) + len(output))
+
+
+def step(policy, futures, drafter_knows=0):
+    """Advances `futures`, each row's tokens still to come. DSpark gets the first few right."""
+    rows = list(futures)
+    plan = policy.plan(rows)
+    block = [(own[:drafter_knows] + [VOCAB - 1] * GAMMA)[:GAMMA] for own in futures.values()]
+    confidence = torch.where(torch.arange(GAMMA) < drafter_knows, 0.95, 0.05).repeat(len(rows), 1)
+    greedy = torch.ones(len(rows), dtype=torch.bool)
+    proposal = policy.propose(plan, torch.tensor(rows), torch.tensor(block), confidence, greedy)
+    granted = dict(zip(rows, proposal.slots.granted.tolist(), strict=True))
+    verdicts = [token for row in rows for token in futures[row][: granted[row] + 1]]
+    assert len(verdicts) == sum(granted.values()) + len(rows) <= plan.tier
+    assert plan.span >= policy.history.length[rows].max()
+    gains = policy.commit(proposal, torch.tensor(verdicts))
+    for row, gained in zip(rows, gains.length.tolist(), strict=True):
+        futures[row] = futures[row][gained:]
+        if not futures[row]:
+            del futures[row]
+    return proposal
+
+
+def serve(policy, prompt, output, **drafter):
+    admit(policy, 1, prompt, output)
+    futures, proposals = {1: output[1:]}, []
+    while futures:
+        proposals.append(step(policy, futures, **drafter))
+    return proposals
+
+
+@given(st.integers(0, 2**32), st.sampled_from([7, 20, 127]), st.sampled_from([1, 16, 4096]))
+def test_the_history_ends_as_prompt_and_output(seed, chain, row_cap):
+    rng, policy = random.Random(seed), new_policy(chain=chain, row_cap=row_cap)
+    texts, futures = {}, {}
+    for row in rng.sample(range(4), 3):
+        prompt = rng.choices(range(rng.choice([2, 900])), k=rng.randint(1, 60))
+        output = [t if rng.random() < 0.9 else rng.randrange(900) for t in prompt * 2]
+        admit(policy, row, prompt, output)
+        texts[row], futures[row] = prompt + output, output[1:]
+        step(policy, futures)
+    while futures:
+        assert step(policy, futures, rng.randint(0, GAMMA)).plan.tier <= max(row_cap, 3)
+    for row, text in texts.items():
+        assert policy.history.tokens[row, : policy.history.length[row]].tolist() == text
+
+
+def test_a_long_copy_takes_few_steps():
+    text = list(range(1000))
+    assert len(serve(new_policy(), text, text)) <= 12
+
+
+def test_a_graft_crosses_an_edit_and_copies_on_in_one_step():
+    text = list(range(600))
+    edited = [t + 1000 if t % 50 == 25 else t for t in text]
+    proposals = serve(new_policy(), text, edited, drafter_knows=4)
+    assert any(p.chains.graft > 0 and p.slots.granted > 20 for p in proposals)
+    assert len(proposals) < len(serve(new_policy(), text, edited, drafter_knows=0))
+
+
+def test_dear_slots_shorten_the_chains():
+    text = list(range(400))
+    cheap, dear = (serve(new_policy(curve), text, text) for curve in (CHEAP, DEAR))
+    assert max(p.plan.tier for p in dear) < max(p.plan.tier for p in cheap) == 128
+    assert dear[-1].plan.price > 2 * cheap[-1].plan.price
+
+
+def test_the_budget_goes_to_the_request_that_copies():
+    policy, text, novel = new_policy(), list(range(900)), list(range(1000, 1900))
+    admit(policy, 0, text, novel)
+    admit(policy, 3, text, text)
+    futures = {0: novel[1:], 3: text[1:]}
+    granted = [step(policy, futures).slots.granted.tolist() for _ in range(6)][-1]
+    assert granted[0] <= 2
+    assert granted[1] > 100
+
+
+def test_the_plan_knows_nothing_of_the_last_step():
+    def tiers(second_step_copies):
+        policy, text = new_policy(), list(range(900))
+        admit(policy, 1, text, text)
+        futures = {1: text[1:]}
+        seen = [step(policy, futures).plan.tier for _ in range(4)]
+        if not second_step_copies:
+            futures[1] = list(range(2000, 2900))
+        return seen + [step(policy, futures).plan.tier for _ in range(4)]
+
+    # Step 4 meets the change, step 5 is the first to propose for it, and step 7 plans for it.
+    assert tiers(True)[:6] == tiers(False)[:6]
+    assert tiers(True)[7] > tiers(False)[7]
+
+
+def test_a_row_keeps_nothing_of_its_last_owner():
+    policy, secret = new_policy(), list(range(100, 700))
+    serve(policy, secret, secret)
+    used = serve(policy, secret[:5], secret[5:40])
+    fresh = serve(new_policy(), secret[:5], secret[5:40])
+    for ours, theirs in zip(used, fresh, strict=True):
+        assert ours.plan.tier == theirs.plan.tier
+        assert ours.chains.tokens.equal(theirs.chains.tokens)
+
+
+@pytest.mark.parametrize("odd", [VOCAB, 2**40 + 7, -5])
+def test_an_id_outside_the_vocabulary_is_never_drafted(odd):
+    prompt = [*range(50), odd, *range(51, 100)]
+    for proposal in serve(new_policy(), prompt, list(range(100))):
+        drafted = proposal.chains.tokens[0, : proposal.slots.granted[0]].numpy()
+        assert np.isin(drafted, [*range(50), *range(51, 100), VOCAB - 1]).all()

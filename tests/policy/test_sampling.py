@@ -1,0 +1,55 @@
+"""Sampled continuations have the target's distribution, through grafts and a tight budget."""
+
+import itertools
+
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from hspark_kernels.draw import draw
+from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.policy.policy import Policy, Shape
+
+VOCAB, GAMMA, LENGTH, RUNS = 3, 2, 4, 6000
+PROMPT = [0, 1, 2, 2, 0, 0, 1, 1, 2, 1, 0, 2, 0, 1, 2, 1]
+TARGET = torch.tensor([[0.2, 0.6, 0.2], [0.1, 0.3, 0.6], [0.5, 0.3, 0.2]])  # by the last token
+DRAFTER = torch.tensor([[0.5, 0.3, 0.2], [0.2, 0.2, 0.6], [0.2, 0.6, 0.2]])
+CONFIDENCE = torch.tensor([0.9, 0.2, 0.6])
+
+
+def p_value(slots_each, looks_ahead):
+    torch.manual_seed(0)
+    curve = CostCurve(base_ms=10, verify_tokens=[0, RUNS], verify_ms=[0, 1])
+    policy = Policy(Shape(RUNS, 64, VOCAB, GAMMA, 4, 10**6), curve, torch.device("cpu"))
+    rows, anchor = torch.arange(RUNS), torch.full((RUNS,), PROMPT[-1])
+    for row in range(RUNS):
+        policy.admit(row, PROMPT[:-1], anchor[0], 64)
+    for _ in range(LENGTH):
+        text = anchor[:, None]
+        for _ in range(GAMMA):
+            text = torch.cat([text, DRAFTER[text[:, -1]].multinomial(1)], dim=1)
+        plan = policy.plan(range(RUNS))._replace(tier=int(RUNS * (1 + slots_each)))
+        greedy = torch.full((RUNS,), looks_ahead)
+        proposal = policy.propose(plan, rows, text[:, 1:], CONFIDENCE[text[:, :-1]], greedy)
+        chains, slots = proposal.chains, proposal.slots
+        inputs = torch.cat([anchor[:, None], chains.tokens], dim=1)
+        target = TARGET[inputs[torch.arange(5) <= slots.granted[:, None]]]
+        coins = torch.rand(len(target), 2)
+        verdicts = draw(target, DRAFTER[text[:, :-1]], chains.tokens, chains.graft, slots, coins)
+        anchor = policy.commit(proposal, verdicts).anchor
+    assert chains.graft.unique().tolist() == [0, 1, 2]
+
+    outputs = policy.history.tokens[:, len(PROMPT) : len(PROMPT) + LENGTH]
+    paths = torch.tensor([(PROMPT[-1], *p) for p in itertools.product(range(VOCAB), repeat=LENGTH)])
+    expected = TARGET[paths[:, :-1], paths[:, 1:]].prod(-1).double()
+    seen = (outputs[:, None] == paths[:, 1:]).all(-1).sum(0)
+    return chisquare(seen, expected / expected.sum() * RUNS).pvalue
+
+
+@pytest.mark.parametrize("slots_each", [1.3, 4])
+def test_continuations_have_the_targets_distribution(slots_each):
+    assert p_value(slots_each, looks_ahead=False) > 0.01
+
+
+def test_the_check_catches_a_chooser_that_reads_the_sampled_tokens():
+    assert p_value(4, looks_ahead=True) < 1e-6

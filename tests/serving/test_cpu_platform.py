@@ -1,0 +1,23 @@
+"""Stock SGLang's own decoding on the CPU platform."""
+
+import pytest
+
+from support.live import live, live_tiny
+from support.sampling import assert_sampled_from_target
+
+
+def test_plain_decoding(tiny, tmp_path, reference, prompts):
+    with live(tmp_path, tiny / "target") as server:
+        server.assert_exact(reference, prompts, 150)
+        assert_sampled_from_target(server, reference, prompts, {"temperature": 0.8})
+        assert "hspark_sources" not in server.generate([40], 5)["meta_info"]
+
+
+@pytest.mark.parametrize("mode", ["static", pytest.param("compact", marks=pytest.mark.slow)])
+def test_stock_dspark(tiny, tmp_path, reference, prompts, mode):
+    with live_tiny(tmp_path, tiny, algorithm="DSPARK", SGLANG_RAGGED_VERIFY_MODE=mode) as server:
+        server.assert_exact(reference, prompts, 150)
+        assert_sampled_from_target(server, reference, prompts, {"temperature": 0.8, "top_k": 5})
+        info = server.generate(reference.encode(prompts[-1]), 150)["meta_info"]
+    assert 1.2 < info["spec_accept_length"] <= 8
+    assert "hspark_sources" not in info

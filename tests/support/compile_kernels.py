@@ -1,0 +1,51 @@
+"""Compiles what one step launches, at Qwen3-4B's sizes, for the architecture in argv.
+
+It needs a process of its own, as Triton chooses between compiling and interpreting at import.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hspark_kernels.accept import accept_triton
+from hspark_kernels.allocate import allocate_triton
+from hspark_kernels.choose import choose_triton
+from hspark_kernels.common import History
+from hspark_kernels.draw import draw_triton
+from hspark_kernels.lookup import lookup_triton
+from hspark_kernels.price import price_triton
+
+BATCH, GAMMA, CHAIN, TIER, VOCAB, CONTEXT = 4, 7, 127, 64, 151936, 40960
+built, launch = {}, triton.JITFunction.run
+
+
+def compile_only(function, *args, grid, warmup, **kwargs):
+    kernel = launch(function, *args, grid=grid, warmup=True, **kwargs)
+    target = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
+    built[kernel.name] = {"target": target, "cubin_bytes": len(kernel.asm["cubin"])}
+
+
+triton.JITFunction.run = compile_only
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
+    )
+)
+
+history = History(torch.empty(8, CONTEXT).int(), *torch.empty(3, 8).int())
+rows, greedy = torch.arange(BATCH), torch.ones(BATCH).bool()
+candidates = lookup_triton(history, rows, torch.zeros(BATCH, GAMMA).long(), CHAIN, CONTEXT)
+survival = price_triton(candidates, torch.empty(BATCH, GAMMA), greedy, torch.empty(2))
+chains = choose_triton(candidates, survival, greedy, torch.empty(1))
+slots = allocate_triton(chains.survival, TIER - BATCH)
+target, drafter = torch.empty(TIER, VOCAB), torch.empty(BATCH, GAMMA, VOCAB)
+verdicts = draw_triton(target, drafter, chains.tokens, chains.graft, slots, torch.empty(TIER, 2))
+accept_triton(history, rows, chains, slots, verdicts)
+print(json.dumps(built))

@@ -1,0 +1,26 @@
+"""A test that a live server samples from the target."""
+
+import torch
+from scipy.stats import kstest
+
+
+def assert_sampled_from_target(live, reference, prompts, sampling, tokens=100):
+    """Each token's place in the target's distribution, spread over its own mass, is uniform
+    just when it was drawn from that distribution."""
+    inputs = [reference.encode(prompt) for prompt in prompts] * 8
+    options = {"max_new_tokens": tokens, "ignore_eos": True, **sampling}
+    replies = live.server.post("/generate", input_ids=inputs, sampling_params=options).json()
+    places, spread = [], torch.Generator().manual_seed(0)
+    for ids, reply in zip(inputs, replies, strict=True):
+        logits = reference.logits(ids, reply["output_ids"]).double()
+        ranked, order = (logits / sampling["temperature"]).softmax(-1).sort(descending=True)
+        kept = torch.arange(ranked.shape[1]) < sampling.get("top_k", ranked.shape[1])
+        kept = kept & (ranked.cumsum(-1) - ranked <= sampling.get("top_p", 1))
+        kept &= ranked >= ranked[:, :1] * sampling.get("min_p", 0)
+        ranked = ranked * kept / (ranked * kept).sum(-1, keepdim=True)
+        drawn = order == torch.tensor(reply["output_ids"])[:, None]
+        assert kept[drawn].all()
+        places += ranked.cumsum(-1)[drawn] - ranked[drawn] * torch.rand(tokens, generator=spread)
+    # The server's draws depend on how requests met in batches, so the bar leaves room for chance.
+    assert kstest(torch.stack(places), "uniform").pvalue > 1e-5
+    return replies
