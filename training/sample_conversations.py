@@ -20,12 +20,7 @@ TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_LAYERS = [14, 24, 28]
 LENGTH = 288
 QUESTION_TOKENS = 40
-OPENERS = (
-    "What|What is|What are the|What would|How|How do I|How can|How does|How many|Why|Why do|Who|"
-    "When|Which|Can you|Can you explain|Could you|Explain|Describe|Compare|List|Give me|Tell me|"
-    "Suggest|Discuss|Imagine|Suppose|If|I need|I want to|I am|Help me|Write a|Write a short|"
-    "Write an email|Write a story|Write a Python|Write a function|Implement|Create a|Solve|Is"
-).split("|")
+OPENERS = ["What", "What is", "What are the", "What would", "How", "How do I", "How can", "How does", "How many", "Why", "Why do", "Who", "When", "Which", "Can you", "Can you explain", "Could you", "Explain", "Describe", "Compare", "List", "Give me", "Tell me", "Suggest", "Discuss", "Imagine", "Suppose", "If", "I need", "I want to", "I am", "Help me", "Write a", "Write a short", "Write an email", "Write a story", "Write a Python", "Write a function", "Implement", "Create a", "Solve", "Is"]
 
 
 class LockstepAttention:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from sglang_hspark.errors import LaunchError
 
 SGLANG_VERSION = "0.5.23"
-REINSTALL = f"install the stock release with `pip install --force-reinstall sglang=={SGLANG_VERSION}`"
+REINSTALL = (
+    f"install the stock release with `pip install --force-reinstall sglang=={SGLANG_VERSION}`"
+)
 
 _installed: set[str] = set()
 

@@ -63,13 +63,16 @@ def _resolve_hybrid(
         logger.warning("HYBRID_SPARK runs its decode steps eagerly, outside CUDA graphs.")
 
 
-def _handle_dspark(original: Callable[[Any], None], server_args: Any) -> None:
+def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
     """Stock DSPARK gets a known drafter too, where it would otherwise refuse to start."""
     cfg = resolving_view(server_args)
     hybrid = asks_for_hybrid(server_args)
     if hybrid:
         refusals.check_model(model_config_of(server_args))
-    if cfg.speculative_draft_model_path is None:
+    if (
+        cfg.speculative_draft_model_path is None
+        and str(cfg.speculative_algorithm).upper() == "DSPARK"
+    ):
         _pick_drafter(server_args, hybrid)
     if hybrid:
         _check_drafter(server_args)
@@ -122,5 +125,5 @@ def _check_drafter(server_args: Any) -> None:
 
 HOOKS = [
     Hook("srt.arg_groups.pipeline.run_resolution_pipeline", "around", _resolve),
-    Hook("srt.arg_groups.speculative_hook._handle_dspark", "around", _handle_dspark),
+    Hook("srt.arg_groups.speculative_hook.handle_speculative_decoding", "around", _resolve_drafter),
 ]

@@ -59,6 +59,12 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return False
 
     def post_load_model(self, model: torch.nn.Module) -> None:
+        from sglang_hspark.cpu.linear import pack_weights
+
+        pack_weights(model)
+        # SGLang compiles a few helpers on first use: here that would stall a request for many
+        # seconds, and need a C++ compiler.
+        torch.compiler.set_stance("force_eager")
         for module in model.modules():
             if hasattr(module, "use_table_qk_norm_rope"):
                 module.use_table_qk_norm_rope = False  # a Triton kernel in DSpark's attention

@@ -5,8 +5,9 @@ from typing import Any
 
 from sglang_hspark.errors import LaunchError
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KNOWN = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": str(Path(__file__).parent / "smollm2-135m-instruct"),
+    SMALL_MODEL: str(Path(__file__).parent / "smollm2-135m-instruct"),
     "Qwen/Qwen3-4B": "deepseek-ai/dspark_qwen3_4b_block7",
     "Qwen/Qwen3-8B": "deepseek-ai/dspark_qwen3_8b_block7",
     "Qwen/Qwen3-14B": "deepseek-ai/dspark_qwen3_14b_block7",
@@ -38,12 +39,15 @@ def check_fit(drafter: str, config: Any, dspark: Any, target: Any) -> None:
                 f"the drafter {drafter} is for a {name} of {wanted}, but the model's is {actual}",
                 ANOTHER,
             )
+    if (deepest := max(dspark.target_layer_ids or [0])) >= layers:
+        raise LaunchError(
+            f"the drafter {drafter} reads a layer {deepest}, which is missing", ANOTHER
+        )
     lacks = {
         "Markov head": not dspark.require_markov(),
         "confidence head": not getattr(config, "enable_confidence_head", True),
         "mask token in the model's vocabulary": dspark.mask_token_id is None
         or dspark.mask_token_id >= (getattr(target, "padded_vocab_size", 0) or target.vocab_size),
-        "target layers in the model": max(dspark.target_layer_ids or [0]) >= layers,
     }
     for name, lacking in lacks.items():
         if lacking:

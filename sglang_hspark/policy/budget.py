@@ -30,10 +30,11 @@ def next_survival(
     """A guess at the survivals of the chains that follow these, which `gained` so many tokens.
 
     A request is taken to look as it last did. But where a copy is `unbroken` its run has grown,
-    and it goes on with the higher chances that lay further along its chain.
+    and as much again in the step still under way: it goes on with the higher chances that lay
+    further along its chain.
     """
     chain = survival.shape[1]
     chance = survival[:, 1:] / np.maximum(survival[:, :-1], 1e-30)
-    further = np.minimum(np.arange(chain) + gained[:, None], chain - 1) - 1
+    further = np.minimum(np.arange(chain) + 2 * gained[:, None], chain - 1) - 1
     onward = np.take_along_axis(chance, further, axis=1).cumprod(axis=1)
     return np.maximum(survival, onward * unbroken[:, None])

@@ -22,9 +22,9 @@ from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.policy.budget import next_survival, tier_and_price
 from sglang_hspark.policy.relay import Relay
 
-# Provisional, set by hand: a copied token is accepted one time in three after a run of 2
-# tokens, 19 times in 20 after 32, and 249 times in 250 after 256.
-COPY_WEIGHTS = (-1.6, 1.3)
+# Provisional, set by hand: a copied token is accepted with a chance of 0.42 after a run of 2
+# tokens, 0.96 after 32 and 0.997 after 256.
+COPY_WEIGHTS = (-1.2, 1.25)
 
 
 class Shape(NamedTuple):

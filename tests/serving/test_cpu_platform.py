@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.live import live, live_tiny
+from support.live import Reference, live, live_tiny
 from support.sampling import assert_sampled_from_target
 
 
@@ -11,6 +11,13 @@ def test_plain_decoding(tiny, tmp_path, reference, prompts):
         server.assert_exact(reference, prompts, 150)
         assert_sampled_from_target(server, reference, prompts, {"temperature": 0.8})
         assert "hspark_sources" not in server.generate([40], 5)["meta_info"]
+
+        changed = Reference(tiny / "target")
+        changed.model.lm_head.weight.data *= -1
+        changed.model.model.layers[0].mlp.down_proj.weight.data *= 9
+        changed.model.save_pretrained(tmp_path / "changed")
+        server.server.post("/update_weights_from_disk", model_path=str(tmp_path / "changed"))
+        server.assert_exact(changed, prompts[:2], 30)
 
 
 @pytest.mark.parametrize("mode", ["static", pytest.param("compact", marks=pytest.mark.slow)])

@@ -110,7 +110,10 @@ def test_logprobs_are_those_of_transformers(server, reference, ids):
         return server.generate(ids, 150, request)
 
     for top, reply in zip((1, 3), together(ask, (1, 3)), strict=True):
-        wanted, info = reference.logits(ids, reply["output_ids"]).log_softmax(-1), reply["meta_info"]
+        wanted, info = (
+            reference.logits(ids, reply["output_ids"]).log_softmax(-1),
+            reply["meta_info"],
+        )
         got = {
             "own": [[entry] for entry in info["output_token_logprobs"]],
             "top": info["output_top_logprobs"],
@@ -155,7 +158,9 @@ def test_each_token_is_penalised_for_all_before_it(server, reference, ids, optio
 def test_a_grammar_rules_out_a_copy_that_breaks_it(server, reference, ids):
     reply = server.generate(ids, 80, regex="[!-~]{30}[0-9]{30}")
     assert re.fullmatch("[!-~]{30}[0-9]{30}", reply["text"])
-    allowed = [reference.tokenizer.encode(bytes(r).decode()) for r in (range(33, 127), range(48, 58))]
+    allowed = [
+        reference.tokenizer.encode(bytes(r).decode()) for r in (range(33, 127), range(48, 58))
+    ]
     for at, logits in enumerate(reference.logits(ids, reply["output_ids"])[:60]):
         tokens = allowed[at // 30]
         assert reply["output_ids"][at] == tokens[logits[tokens].argmax()]
@@ -163,7 +168,9 @@ def test_a_grammar_rules_out_a_copy_that_breaks_it(server, reference, ids):
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 77])
 def test_the_length_limit_may_fall_anywhere(server, reference, ids, tokens):
-    assert server.generate(ids, tokens)["output_ids"] == reference.generate(tuple(ids), 150)[:tokens]
+    assert (
+        server.generate(ids, tokens)["output_ids"] == reference.generate(tuple(ids), 150)[:tokens]
+    )
 
 
 def test_the_first_stop_in_a_chain_wins(server, reference, ids):

@@ -47,7 +47,8 @@ class HostReads:
 
     def check(self, name, tensors):
         if self.newest(tensors) > self._now - 2:
-            frames = [f for f in traceback.extract_stack()[:-2] if "/torch/" not in f.filename]
+            stack = traceback.extract_stack()
+            frames = [f for f in stack if "/torch/" not in f.filename and f.filename != __file__]
             self._found.append(f"{name} at {frames[-1].filename}:{frames[-1].lineno}")
 
 

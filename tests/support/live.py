@@ -83,7 +83,12 @@ def live(folder, model, *flags, curve=None, watched=True, **env):
 
 
 def live_tiny(folder, tiny, *flags, algorithm="HYBRID_SPARK", **options):
-    flags += ("--speculative-algorithm", algorithm, "--speculative-draft-model-path", tiny / "drafter")
+    flags += (
+        "--speculative-algorithm",
+        algorithm,
+        "--speculative-draft-model-path",
+        tiny / "drafter",
+    )
     return live(folder, tiny / "target", *flags, **options)
 
 

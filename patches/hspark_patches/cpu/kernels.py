@@ -59,7 +59,9 @@ HOOKS = [
         lambda pool: setattr(pool, "_kv_copy_config", None),
     ),
     Hook("srt.models.dspark.DSparkDraftMixin._fused_kv_write_bundle", "replace", lambda *_: None),
-    Hook("kernels.ops.speculative.dspark.dspark_accept.accept_sampling", "replace", _accept_sampled),
+    Hook(
+        "kernels.ops.speculative.dspark.dspark_accept.accept_sampling", "replace", _accept_sampled
+    ),
     Hook(
         "srt.speculative.dspark_components.dspark_draft.sample_draft_block",
         "around",

@@ -1,0 +1,89 @@
+"""`hspark demo`: one edit and one chat answer from a live server, with their speed."""
+
+import time
+from importlib.metadata import distribution
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from transformers import AutoTokenizer
+
+from sglang_hspark.cli.server import Server, serve
+from sglang_hspark.options import ALGORITHM, SOURCES, SOURCES_KEY
+
+# A file of the pinned SGLang release, so the same on every machine.
+SOURCE_FILE = "sglang/srt/debug_utils/comparator/aligner/unsharder/parallel_info.py"
+INSTRUCTION = "Rename `_is_error_sentinel` to `is_error`."
+QUESTION = "How can I get better at running long distances?"
+MOST_TOKENS = {"edit": 600, "chat": 200}
+PLAIN = "plain"
+
+console = Console(highlight=False, markup=False)
+
+
+class Answer(NamedTuple):
+    ids: list[int]
+    seconds: float  # from the request to its last token, so with prefill
+    info: dict[str, Any]
+
+
+def prompts() -> dict[str, str]:
+    source = distribution("sglang").locate_file(SOURCE_FILE).read_text(encoding="utf-8")
+    return {
+        "edit": f"{INSTRUCTION}\n\n```python\n{source}```\n\nWrite the same code with `is_error`.",
+        "chat": QUESTION,
+    }
+
+
+def run_demo(model: str, compare: bool, server_flags: list[str]) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    # In float32 the algorithms agree token for token; in bfloat16 near ties can part them.
+    common = ["--model-path", model, *([] if torch.cuda.is_available() else ["--dtype", "float32"])]
+    answers: dict[str, dict[str, Answer]] = {task: {} for task in MOST_TOKENS}
+    for algorithm in [ALGORITHM, *(["DSPARK", PLAIN] if compare else [])]:
+        flags = [] if algorithm == PLAIN else ["--speculative-algorithm", algorithm]
+        console.print(f"Starting {model} with {algorithm} decoding; this takes about a minute.")
+        with (
+            TemporaryDirectory() as folder,
+            serve([*common, *flags, *server_flags], Path(folder, "server.log")) as server,
+        ):
+            for task, prompt in prompts().items():
+                console.rule(f"{algorithm}: {task}")
+                console.print(prompt.splitlines()[0], style="bold", end="\n\n")
+                messages = [{"role": "user", "content": prompt}]
+                chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+                answers[task][algorithm] = _stream(server, chat["input_ids"], MOST_TOKENS[task])
+    console.print(_table(answers))
+
+
+def _stream(server: Server, ids: list[int], most: int) -> Answer:
+    start, shown = time.perf_counter(), 0
+    sampling = {"temperature": 0, "max_new_tokens": most}
+    for event in server.stream("/generate", input_ids=ids, sampling_params=sampling):
+        console.out(event["text"][shown:], end="")
+        shown = len(event["text"])
+    seconds = time.perf_counter() - start
+    console.line(2)
+    return Answer(event["output_ids"], seconds, event["meta_info"])
+
+
+def _table(answers: dict[str, dict[str, Answer]]) -> Table:
+    table = Table("Task", "Decoding", box=None)
+    for heading in ("Tokens/s", "Tokens/step", "DSpark", "Copied", "Target", "Output"):
+        table.add_column(heading, justify="right")
+    for task, by_algorithm in answers.items():
+        for algorithm, (ids, seconds, info) in by_algorithm.items():
+            sources = info.get(SOURCES_KEY, dict.fromkeys(SOURCES, ""))
+            agreement = "same" if ids == by_algorithm[ALGORITHM].ids else "differs"
+            table.add_row(
+                task,
+                algorithm,
+                f"{len(ids) / seconds:.1f}",
+                f"{info.get('spec_accept_length', 1):.2f}",
+                *(str(sources[source]) for source in SOURCES),
+                str(len(ids)) if algorithm == ALGORITHM else agreement,
+            )
+    return table

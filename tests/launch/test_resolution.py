@@ -1,0 +1,166 @@
+"""What a launch resolves to, or why it is refused. No model is loaded."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import ServerArgs, prepare_server_args
+
+from sglang_hspark.drafters import KNOWN, known_drafter
+from sglang_hspark.errors import LaunchError
+from sglang_hspark.options import options_of
+from support.live import CHEAP_ROWS
+
+load_plugins()
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def launch(tiny):
+    def launch(*flags, model=tiny / "target", drafter=tiny / "drafter", algorithm="HYBRID_SPARK"):
+        flags += ("--model-path", model, "--speculative-algorithm", algorithm)
+        flags += ("--speculative-draft-model-path", drafter) if drafter else ()
+        args = prepare_server_args(list(map(str, flags)))
+        args.resolve_once()
+        return args
+
+    return launch
+
+
+def refusal(launch, *flags, **options):
+    with pytest.raises(SystemExit) as stop:
+        launch(*flags, **options)
+    assert "\n" not in stop.value.code
+    return stop.value.code
+
+
+def changed(source, folder, **changes):
+    shutil.copytree(source, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["HYBRID_SPARK", "hybrid_spark"])
+def test_it_resolves_to_a_wide_dspark_under_overlap_scheduling(launch, name):
+    cfg = resolving_view(launch(algorithm=name))
+    assert cfg.speculative_algorithm == "DSPARK"
+    assert (cfg.speculative_dspark_block_size, cfg.speculative_num_draft_tokens) == (7, 128)
+    assert not cfg.disable_overlap_schedule
+
+
+def test_stock_dspark_keeps_its_window_after_ours_has_resolved(launch):
+    launch()
+    cfg = resolving_view(launch("--enable-custom-logit-processor", algorithm="DSPARK"))
+    assert cfg.speculative_num_draft_tokens == 8
+    assert cfg.cuda_graph_backend_decode is None
+
+
+def test_a_flag_beats_its_variable(launch, tmp_path, monkeypatch):
+    (tmp_path / "curve.json").write_text(json.dumps(CHEAP_ROWS))
+    monkeypatch.setenv("HSPARK_COST_CURVE", str(tmp_path / "curve.json"))
+    monkeypatch.setenv("HSPARK_MAX_CHAIN", "20")
+    options = options_of(launch("--speculative-hspark-max-chain", 31))
+    assert (options.max_chain, options.cost_curve.base_ms) == (31, 10)
+
+
+@pytest.mark.parametrize("algorithm", ["HYBRID_SPARK", "DSPARK"])
+def test_the_small_drafter_is_picked_for_its_model(launch, algorithm):
+    cfg = resolving_view(launch(model=SMOL, drafter=None, algorithm=algorithm))
+    weights = Path(cfg.speculative_draft_model_path, "model.safetensors")
+    assert weights.stat().st_size <= 16_000_000
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter"),
+    [
+        ("Qwen/Qwen3-4B", "deepseek-ai/dspark_qwen3_4b_block7"),
+        ("models/qwen3-8b/", "deepseek-ai/dspark_qwen3_8b_block7"),
+        ("hub/models--Qwen--Qwen3-14B/snapshots/0f3", "deepseek-ai/dspark_qwen3_14b_block7"),
+        (SMOL, KNOWN[SMOL]),
+        ("Qwen/Qwen3-4B-Base", None),
+    ],
+)
+def test_known_drafters(model, drafter):
+    assert known_drafter(model) == drafter
+
+
+def test_a_drafter_inside_the_models_folder_is_picked(launch, tiny, tmp_path):
+    model = changed(tiny / "target", tmp_path / "model")
+    drafter = changed(tiny / "drafter", model / "dspark")
+    cfg = resolving_view(launch(model=model, drafter=None))
+    assert cfg.speculative_draft_model_path == str(drafter)
+
+
+def test_a_model_with_no_known_drafter_is_told_which_flag_to_pass(launch):
+    assert "pass --speculative-draft-model-path" in refusal(launch, drafter=None)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"hidden_size": 128}, "hidden size of 128, but the model's is 64"),
+        ({"vocab_size": 999}, "vocabulary size of 999"),
+        ({"num_target_layers": 36}, "layer count of 36"),
+        ({"target_layer_ids": [0, 3]}, "layer 3"),
+        ({"enable_confidence_head": False}, "no confidence head"),
+        ({"markov_rank": 0}, "no Markov head"),
+        ({"mask_token_id": 999}, "no mask token"),
+        ({"max_position_embeddings": 512}, "pass --context-length 512"),
+    ],
+)
+def test_a_drafter_that_does_not_fit_is_refused(launch, tiny, tmp_path, change, words):
+    assert words in refusal(launch, drafter=changed(tiny / "drafter", tmp_path / "d", **change))
+
+
+def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
+    assert "cannot read the drafter" in refusal(launch, drafter=tmp_path)
+    assert "no Markov head" in refusal(launch, drafter=tiny / "target")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--enable-lora",
+        "--enable-dp-attention",
+        "--enable-mixed-chunk",
+        "--enable-deterministic-inference",
+        "--pp-size 2",
+        "--tokenizer-worker-num 2",
+        "--disaggregation-mode decode",
+        "--speculative-use-block-verification",
+        "--speculative-num-draft-tokens 8",
+        "--speculative-dspark-sps-table-path table.json",
+        "--cuda-graph-backend-decode full",
+        "--attention-backend torch_native",
+        "--speculative-hspark-max-chain 256",
+        "--speculative-hspark-max-chain many",
+        "--speculative-hspark-max-chain 5",
+        "--speculative-hspark-cost-curve missing.json",
+        "--device cuda",
+    ],
+)
+def test_an_unsupported_flag_is_refused_by_name(launch, flags):
+    assert flags.split()[0] in refusal(launch, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("SGLANG_RAGGED_VERIFY_MODE", "static"), ("SGLANG_SIMULATE_ACC_LEN", "3")]
+)
+def test_an_unsupported_variable_is_refused_by_name(launch, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert name in refusal(launch)
+
+
+def test_our_flags_are_not_ignored_under_another_algorithm(launch):
+    words = refusal(launch, "--speculative-hspark-max-chain", 31, algorithm="DSPARK")
+    assert "--speculative-algorithm HYBRID_SPARK" in words
+
+
+def test_a_program_gets_an_exception_in_place_of_an_exit(tiny):
+    args = ServerArgs(model_path=str(tiny / "target"), speculative_algorithm="HYBRID_SPARK")
+    with pytest.raises(LaunchError, match="no drafter is known"):
+        args.resolve_once()
