@@ -5,4 +5,4 @@ class LaunchError(ValueError):
     """Its message is one line: the cause, then the remedy."""
 
     def __init__(self, cause: object, remedy: str) -> None:
-        super().__init__(" ".join(f"HYBRID_SPARK: {cause}; {remedy}.".split()))
+        super().__init__(" ".join(f"sglang-hspark: {cause}; {remedy}.".split()))

@@ -20,7 +20,16 @@ TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_LAYERS = [14, 24, 28]
 LENGTH = 288
 QUESTION_TOKENS = 40
-OPENERS = ["What", "What is", "What are the", "What would", "How", "How do I", "How can", "How does", "How many", "Why", "Why do", "Who", "When", "Which", "Can you", "Can you explain", "Could you", "Explain", "Describe", "Compare", "List", "Give me", "Tell me", "Suggest", "Discuss", "Imagine", "Suppose", "If", "I need", "I want to", "I am", "Help me", "Write a", "Write a short", "Write an email", "Write a story", "Write a Python", "Write a function", "Implement", "Create a", "Solve", "Is"]
+OPENERS = (
+    "What|What is|What are the|What would|How|How do I|How can|How does|How many|Why|Why do|Who|"
+    "When|Which|Can you|Can you explain|Could you|Explain|Describe|Compare|List|Give me|Tell me|"
+    "Suggest|Discuss|Imagine|Suppose|If|I need|I want to|I am|Help me|Write a|Write a short|"
+    "Write an email|Write a story|Write a Python|Write a function|Implement|Create a|Solve|Is"
+)
+
+
+def _opener() -> str:
+    return random.choice(OPENERS.split("|"))
 
 
 class LockstepAttention:
@@ -50,7 +59,7 @@ class Conversation:
         self.answer_temperature = random.choice([0.0, 0.0, 0.6])
         self.answering = False
         self.question_length = 0
-        opening = [{"role": "user", "content": random.choice(OPENERS)}]
+        opening = [{"role": "user", "content": _opener()}]
         text = tokenizer.apply_chat_template(opening, tokenize=False)
         self.dictated = deque(tokenizer.encode(text.removesuffix("<|im_end|>\n")))
 
@@ -65,7 +74,7 @@ class Conversation:
         ended = drawn == self.tokenizer.eos_token_id
         if self.answering:
             if ended:
-                self._hand_over(f"\n<|im_start|>user\n{random.choice(OPENERS)}")
+                self._hand_over(f"\n<|im_start|>user\n{_opener()}")
             return drawn, True
         self.question_length += 1
         asked = self.tokenizer.decode(drawn).endswith((".", "?"))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sglang.srt.arg_groups import speculative_hook
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 
 from hspark_patches import refusals
@@ -55,10 +56,13 @@ def _resolve_hybrid(
     refusals.check_flags(server_args)
     install(*SERVING_PATCHES)  # here too, so that one which fails does so before the model loads
     declare_resolution(
-        server_args, ALGORITHM, speculative_algorithm="DSPARK", cuda_graph_backend_decode="disabled"
+        server_args,
+        ALGORITHM,
+        speculative_algorithm="DSPARK",
+        cuda_graph_backend_decode=server_args.cuda_graph_backend_decode or "disabled",
     )
     original(server_args)
-    refusals.check_attention(server_args)
+    refusals.check_backends(server_args)
     if resolving_view(server_args).device != "cpu":
         logger.warning("HYBRID_SPARK runs its decode steps eagerly, outside CUDA graphs.")
 
@@ -93,6 +97,8 @@ def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
 
 
 def _pick_drafter(server_args: Any, hybrid: bool) -> None:
+    if not hybrid and speculative_hook._target_checkpoint_bundles_dspark_draft(server_args):
+        return
     model = server_args.model_path
     bundled = Path(model, "dspark")
     drafter = str(bundled) if (bundled / "config.json").is_file() else known_drafter(model)

@@ -59,8 +59,6 @@ def check_flags(server_args: Any) -> None:
     for field, instead in FLAGS.items():
         if (getattr(server_args, field) or None) != (getattr(defaults, field) or None):
             raise LaunchError(f"--{field.replace('_', '-')} is not supported", f"drop it{instead}")
-    if server_args.cuda_graph_backend_decode not in (None, "disabled"):
-        raise LaunchError("--cuda-graph-backend-decode is not supported", "drop it")
     for name in VARIABLES:
         if (variable := getattr(envs, name)).get() != variable.default:
             raise LaunchError(f"{name} is not supported", "unset it")
@@ -95,8 +93,13 @@ def check_window(drafter_window: int, context: int) -> None:
         )
 
 
-def check_attention(server_args: Any) -> None:
+def check_backends(server_args: Any) -> None:
     cfg = resolving_view(server_args)
+    if cfg.cuda_graph_config.decode.backend != "disabled":
+        raise LaunchError(
+            "decode steps cannot run in CUDA graphs",
+            "drop --cuda-graph-backend-decode, or the decode backend in --cuda-graph-config",
+        )
     prefill, decode = attention_backends_of(cfg)
     backend = decode if cfg.speculative_attention_mode == "decode" else prefill
     if backend not in RAGGED_BACKENDS:

@@ -31,7 +31,7 @@ class Answer(NamedTuple):
 
 
 def prompts() -> dict[str, str]:
-    source = distribution("sglang").locate_file(SOURCE_FILE).read_text(encoding="utf-8")
+    source = distribution("sglang").locate_file(SOURCE_FILE).read_text()
     return {
         "edit": f"{INSTRUCTION}\n\n```python\n{source}```\n\nWrite the same code with `is_error`.",
         "chat": QUESTION,

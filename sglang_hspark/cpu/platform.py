@@ -10,6 +10,8 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
+from sglang_hspark.errors import LaunchError
+
 logger = logging.getLogger(__name__)
 
 ATTENTION_BACKEND = "hspark_cpu"
@@ -43,6 +45,8 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
+        if server_args.device != "cpu":
+            return
         logger.warning("No accelerator was found: serving on the CPU, through sglang-hspark.")
         if server_args.max_total_tokens is None:
             server_args.max_total_tokens = max(DEFAULT_KV_TOKENS, server_args.context_length or 0)
@@ -58,7 +62,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def is_pin_memory_available(self, device: Any = None) -> bool:
         return False
 
-    def post_load_model(self, model: torch.nn.Module) -> None:
+    def post_load_model(self, model: Any) -> None:
         from sglang_hspark.cpu.linear import pack_weights
 
         pack_weights(model)
@@ -66,5 +70,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         # seconds, and need a C++ compiler.
         torch.compiler.set_stance("force_eager")
         for module in model.modules():
+            if getattr(module, "logit_cap", 0):
+                raise LaunchError("the CPU platform cannot soft-cap attention", "use a GPU")
             if hasattr(module, "use_table_qk_norm_rope"):
                 module.use_table_qk_norm_rope = False  # a Triton kernel in DSpark's attention

@@ -22,6 +22,7 @@ from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 from sglang_hspark.options import options_of
 from sglang_hspark.policy.policy import Plan, Policy, Shape
 from sglang_hspark.worker import sources, timing
+from sglang_hspark.worker.limit import token_limit
 from sglang_hspark.worker.logprobs import attach_logprobs
 from sglang_hspark.worker.sampling import verdicts_for
 from sglang_hspark.worker.verify import Verifier
@@ -97,8 +98,7 @@ class HybridSparkWorker(DSparkWorkerV2):
         result = super()._forward_prefill(batch, *args)
         for req, anchor in zip(batch.reqs, result.next_token_ids, strict=True):
             if req is not batch.chunked_req:
-                limit = len(req.origin_input_ids) + req.sampling_params.max_new_tokens
-                self.policy.admit(req.kv.req_pool_idx, req.get_fill_ids(), anchor, limit)
+                self.policy.admit(req.kv.req_pool_idx, req.get_fill_ids(), anchor, token_limit(req))
                 sources.note_prefill(req)
         return result
 

@@ -95,6 +95,12 @@ def test_a_drafter_inside_the_models_folder_is_picked(launch, tiny, tmp_path):
     assert cfg.speculative_draft_model_path == str(drafter)
 
 
+def test_stock_dspark_keeps_a_drafter_that_its_model_bundles(launch, tiny, tmp_path):
+    model = changed(tiny / "target", tmp_path / "Qwen3-4B", dspark_block_size=7)
+    cfg = resolving_view(launch(model=model, drafter=None, algorithm="DSPARK"))
+    assert cfg.speculative_draft_model_path == str(model)
+
+
 def test_a_model_with_no_known_drafter_is_told_which_flag_to_pass(launch):
     assert "pass --speculative-draft-model-path" in refusal(launch, drafter=None)
 
@@ -135,12 +141,12 @@ def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
         "--speculative-num-draft-tokens 8",
         "--speculative-dspark-sps-table-path table.json",
         "--cuda-graph-backend-decode full",
+        '--cuda-graph-config {"decode":{"backend":"full"}}',
         "--attention-backend torch_native",
         "--speculative-hspark-max-chain 256",
         "--speculative-hspark-max-chain many",
         "--speculative-hspark-max-chain 5",
         "--speculative-hspark-cost-curve missing.json",
-        "--device cuda",
     ],
 )
 def test_an_unsupported_flag_is_refused_by_name(launch, flags):

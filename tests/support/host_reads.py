@@ -22,7 +22,8 @@ INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """Packed weights are left out: they have no storage."""
+    return [t for t in tree_leaves(tree) if isinstance(t, torch.Tensor) and not t.is_mkldnn]
 
 
 class HostReads:

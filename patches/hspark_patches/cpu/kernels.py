@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from torch import Tensor
 
 from hspark_patches.hooks import Hook
 from sglang_hspark.cpu.platform import slot_index
 
-torch.Tensor.record_stream = lambda *_: None  # type: ignore[method-assign, assignment]
+torch.Tensor.record_stream = lambda *_: None  # type: ignore[method-assign]
 
 
 def _assign_slots(
@@ -52,6 +53,7 @@ def _skip_unused_noise(original: Callable[..., Any], **kwargs: Any) -> Any:
 
 
 HOOKS = [
+    Hook("srt.mem_cache.allocation.get_last_loc", "replace", get_last_loc_torch),
     Hook("srt.mem_cache.allocation.assign_req_to_token_pool_func", "replace", _assign_slots),
     Hook(
         "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup",

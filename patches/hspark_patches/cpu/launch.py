@@ -16,7 +16,6 @@ from sglang.srt.runtime_context import get_parallel
 
 from hspark_patches.hooks import Hook
 from sglang_hspark.cpu.platform import ATTENTION_BACKEND
-from sglang_hspark.errors import LaunchError
 
 choices.add_attention_backend_choices([ATTENTION_BACKEND])
 choices.add_draft_attention_backend_choices([ATTENTION_BACKEND])
@@ -32,21 +31,23 @@ def _attention(runner: Any) -> Any:
 def _defaults(server_args: Any) -> None:
     cfg = resolving_view(server_args)
     if cfg.device not in (None, "cpu"):
-        raise LaunchError(f"--device is {cfg.device}, but no accelerator was found", "drop it")
+        return
     declare_resolution(
         server_args,
         ATTENTION_BACKEND,
         device="cpu",
         attention_backend=cfg.attention_backend or ATTENTION_BACKEND,
         cuda_graph_backend_prefill="disabled",
+        disable_hybrid_swa_memory=True,  # our attention knows one table of slots
     )
 
 
 def _as_if_on_cuda(original: Callable[[Any], None], server_args: Any) -> None:
     """All that DSpark's handler does with the device is to refuse a CPU."""
+    device = resolving_view(server_args).device
     declare_resolution(server_args, ATTENTION_BACKEND, device="cuda")
     original(server_args)
-    declare_resolution(server_args, ATTENTION_BACKEND, device="cpu")
+    declare_resolution(server_args, ATTENTION_BACKEND, device=device)
 
 
 def _share_cores(**_: Any) -> None:
