@@ -11,8 +11,10 @@ if __name__ == "__main__":
     engine = sglang.Engine(
         model_path="HuggingFaceTB/SmolLM2-135M-Instruct", speculative_algorithm="HYBRID_SPARK"
     )
-    prompt = f"Original: {TEXT}\nExact copy: The lighthouse"
-    reply = engine.generate(prompt, {"temperature": 0, "stop": "\n"})
+    messages = [{"role": "user", "content": f"Repeat this text exactly, word for word:\n\n{TEXT}"}]
+    tokenizer = engine.tokenizer_manager.tokenizer
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    reply = engine.generate(prompt, {"temperature": 0})
     print(reply["text"])
     print("tokens by source:", reply["meta_info"]["hspark_sources"])
     engine.shutdown()

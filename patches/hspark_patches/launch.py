@@ -7,7 +7,7 @@ This goes when a registered algorithm can inherit from a built-in one.
 import json
 import logging
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from sglang.srt.arg_groups import speculative_hook
@@ -17,7 +17,7 @@ from hspark_patches import refusals
 from hspark_patches.flags import command_line_flags
 from hspark_patches.hooks import Hook, install
 from hspark_patches.worker import SERVING_PATCHES
-from sglang_hspark.drafters import ANOTHER, check_fit, known_drafter
+from sglang_hspark.drafters import ANOTHER, KNOWN, check_fit, known_drafter
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import (
     ALGORITHM,
@@ -59,10 +59,11 @@ def _resolve_hybrid(
         server_args,
         ALGORITHM,
         speculative_algorithm="DSPARK",
+        speculative_eagle_topk=1,  # early, or SM100 defaults to FlashInfer's attention
         cuda_graph_backend_decode=server_args.cuda_graph_backend_decode or "disabled",
     )
     original(server_args)
-    refusals.check_backends(server_args)
+    refusals.check_resolved(server_args)
     if resolving_view(server_args).device != "cpu":
         logger.warning("HYBRID_SPARK runs its decode steps eagerly, outside CUDA graphs.")
 
@@ -99,9 +100,14 @@ def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
 def _pick_drafter(server_args: Any, hybrid: bool) -> None:
     if not hybrid and speculative_hook._target_checkpoint_bundles_dspark_draft(server_args):
         return
-    model = server_args.model_path
-    bundled = Path(model, "dspark")
-    drafter = str(bundled) if (bundled / "config.json").is_file() else known_drafter(model)
+    cfg, model = resolving_view(server_args), server_args.model_path
+    drafter = KNOWN.get(model)
+    if drafter is None:
+        with suppress(OSError) if hybrid else nullcontext():  # the hub may not answer
+            drafter = speculative_hook._target_checkpoint_dspark_subfolder(
+                cfg.model_path, cfg.revision, cfg.download_dir
+            )
+    drafter = drafter or known_drafter(model)
     if drafter is not None:
         logger.info("Drafting with %s.", drafter)
         declare_resolution(server_args, ALGORITHM, speculative_draft_model_path=drafter)

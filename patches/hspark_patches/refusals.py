@@ -5,6 +5,7 @@ from typing import Any
 
 from sglang.srt.arg_groups.overrides import attention_backends_of, resolving_view
 from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_platform
 
 from hspark_kernels.lookup import LONGEST_HISTORY
 from sglang_hspark.cpu.platform import ATTENTION_BACKEND
@@ -35,6 +36,8 @@ FLAGS = {
     "enable_unified_memory": "",
     "enable_watermark": "",
     "lora_paths": "",
+    "moe_a2a_backend": "",
+    "moe_dense_tp_size": "",
     "pp_size": "",
     "return_hidden_states_mode": "",
     "rl_on_policy_target": "",
@@ -48,8 +51,7 @@ FLAGS = {
 }
 VARIABLES = ("SGLANG_DSPARK_USE_GREEDY_DRAFT", "SGLANG_RUST_SERVER", "SGLANG_SIMULATE_ACC_LEN")
 
-# These verify chains whose lengths only the device knows.
-RAGGED_BACKENDS = ("fa3", "fa4", "trtllm_mha", ATTENTION_BACKEND)
+MOST_REQUESTS = 1024  # that SGLang's kernel can pack into a tier
 
 _ANOTHER_ALGORITHM = "serve it with another --speculative-algorithm"
 
@@ -93,7 +95,7 @@ def check_window(drafter_window: int, context: int) -> None:
         )
 
 
-def check_backends(server_args: Any) -> None:
+def check_resolved(server_args: Any) -> None:
     cfg = resolving_view(server_args)
     if cfg.cuda_graph_config.decode.backend != "disabled":
         raise LaunchError(
@@ -102,9 +104,22 @@ def check_backends(server_args: Any) -> None:
         )
     prefill, decode = attention_backends_of(cfg)
     backend = decode if cfg.speculative_attention_mode == "decode" else prefill
-    if backend not in RAGGED_BACKENDS:
-        working = ATTENTION_BACKEND if cfg.device == "cpu" else "fa3 (on Blackwell, trtllm_mha)"
+    if backend not in (working := _ragged_backends(cfg.device)):
         raise LaunchError(
             f"the attention backend {backend} cannot verify chains of uneven length",
-            f"pass --attention-backend {working}",
+            f"pass --attention-backend {working[0]}",
         )
+    if cfg.max_running_requests > MOST_REQUESTS:
+        raise LaunchError(
+            f"--max-running-requests is {cfg.max_running_requests}",
+            f"lower it to {MOST_REQUESTS}",
+        )
+
+
+def _ragged_backends(device: str) -> tuple[str, ...]:
+    """Those that verify chains whose lengths only the device knows, the best first."""
+    if device == "cpu":
+        return (ATTENTION_BACKEND,)
+    if get_platform().is_sm100:
+        return "trtllm_mha", "fa4"
+    return ("fa4",) if get_platform().is_sm120 else ("fa3", "fa4")

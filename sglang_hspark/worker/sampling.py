@@ -53,7 +53,6 @@ def sample(
     """`draw`, from each row's distribution under the sampling options of its `request`."""
     target = (logits / info.temperatures[request]).softmax(-1)
     if info.need_top_k_sampling or info.need_top_p_sampling or info.need_min_p_sampling:
-        target.nan_to_num_(1 / logits.shape[1])  # attention may leave padding rows unwritten
         target *= _support(target, info, request)
         target /= target.sum(-1, keepdim=True)
     coins = torch.rand(len(logits), 2, dtype=torch.float32, device=logits.device)

@@ -54,6 +54,7 @@ def time_steps(worker: "HybridSparkWorker", shape: Shape) -> CostCurve:
     """Rank 0's curve, on every rank."""
     device = torch.device(worker.device)
     synchronize = torch.get_device_module(device).synchronize
+    synchronize()  # the pools were filled on another stream
     context = min(CONTEXT, shape.context // 2)
     policy = Policy(shape._replace(pool=1), _ANY_CURVE, device)
 

@@ -98,6 +98,8 @@ class Verifier(TargetVerifyExecutor):
         )
         output.hidden_states = None
 
+        # Attention may leave padding rows unwritten, and the samplers must see no NaN.
+        output.next_token_logits.masked_fill_(packed.window_index[:, None] < 0, 0.0)
         index = packed.window_index.clamp(min=0)
         if batch.has_grammar:
             mask = build_grammar_vocab_mask(

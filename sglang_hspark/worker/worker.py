@@ -30,6 +30,7 @@ from sglang_hspark.worker.verify import Verifier
 logger = logging.getLogger(__name__)
 
 MOST_ROWS = 8192
+GATHERED_ROWS = 512
 BYTES_PER_LOGIT = 32  # sampling holds up to eight float32 tensors of [tier, vocab] at once
 
 
@@ -56,6 +57,11 @@ class HybridSparkWorker(DSparkWorkerV2):
             super().__init__(*args, **kwargs)
         self.width: int = get_spec().speculative_num_draft_tokens
         self.verifier = Verifier(self.target_worker, self._kv_injector, self._tp_sync, self.width)
+        # Under tensor parallelism, this buffer would be built for batch x width rows of logits,
+        # outside the memory budget. Tiers that do not fit it are gathered by NCCL.
+        for module in self.model_runner.model.modules():
+            if (gatherer := getattr(module, "_logits_gatherer", None)) is not None:
+                gatherer._max_tokens = min(gatherer._max_tokens, GATHERED_ROWS)
 
     def init_attention_backends(self) -> None:
         with _drafter_width():
@@ -65,9 +71,10 @@ class HybridSparkWorker(DSparkWorkerV2):
         """The last stage of SGLang's set-up, so the first at which a step can be timed."""
         with _drafter_width():
             super().init_cuda_graphs()
-        shape = self._shape()
-        curve = options_of(self.server_args).cost_curve or timing.time_steps(self, shape)
-        self.policy = Policy(shape, curve, torch.device(self.device))
+        with torch.get_device_module(self.device).stream(self.model_runner.forward_stream):
+            shape = self._shape()
+            curve = options_of(self.server_args).cost_curve or timing.time_steps(self, shape)
+            self.policy = Policy(shape, curve, torch.device(self.device))
         logger.info(
             "HYBRID_SPARK: chains of up to %d tokens, %d rows a step at the most, %s",
             shape.chain,
@@ -121,7 +128,7 @@ class HybridSparkWorker(DSparkWorkerV2):
         batch: ScheduleBatch,
         grammar_barrier: Callable[[], None] | None = None,
     ) -> GenerationBatchResult:
-        """Draft, propose, verify, accept. No device value is read on the host, unless a request
+        """Draft, propose, verify, accept. We read no device value on the host, unless a request
         has a grammar."""
         if batch.seq_lens.is_cuda:
             batch.seq_lens.record_stream(torch.cuda.current_stream())

@@ -101,8 +101,9 @@ def test_stock_dspark_keeps_a_drafter_that_its_model_bundles(launch, tiny, tmp_p
     assert cfg.speculative_draft_model_path == str(model)
 
 
-def test_a_model_with_no_known_drafter_is_told_which_flag_to_pass(launch):
-    assert "pass --speculative-draft-model-path" in refusal(launch, drafter=None)
+def test_a_model_with_no_known_drafter_is_told_which_flag_to_pass(launch, tiny):
+    for model in (tiny / "target", "HuggingFaceTB/SmolLM2-360M-Instruct"):
+        assert "pass --speculative-draft-model-path" in refusal(launch, model=model, drafter=None)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,8 @@ def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
         "--enable-mixed-chunk",
         "--enable-deterministic-inference",
         "--pp-size 2",
+        "--moe-a2a-backend deepep",
+        "--max-running-requests 1025",
         "--tokenizer-worker-num 2",
         "--disaggregation-mode decode",
         "--speculative-use-block-verification",
