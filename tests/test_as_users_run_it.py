@@ -32,7 +32,7 @@ def test_a_fresh_install_runs_the_demo(origin, tmp_path):
         run(*UV, "pip", "install", "--python", env, package, cwd=tmp_path)
         shown = run(Path(env, "bin", "hspark"), "demo", cwd=tmp_path)
 
-    assert "def normalize_parallel_info" in shown
+    assert "def apply_headers(" in shown
     rows = re.findall(r"^ *(edit|chat) +HYBRID_SPARK +([\d. ]+)$", shown, re.MULTILINE)
     figures = {task: list(map(float, row.split())) for task, row in rows}
     for _, _, dspark, copied, target, total in figures.values():

@@ -15,10 +15,13 @@ from sglang_hspark.cli.server import Server, serve
 from sglang_hspark.options import ALGORITHM, SOURCES, SOURCES_KEY
 
 # A file of the pinned SGLang release, so the same on every machine.
-SOURCE_FILE = "sglang/srt/debug_utils/comparator/aligner/unsharder/parallel_info.py"
-INSTRUCTION = "Rename `_is_error_sentinel` to `is_error`."
+SOURCE_FILE = "sglang/srt/entrypoints/request_headers.py"
+INSTRUCTION = "Rename `apply_header_overrides` to `apply_headers`."
 QUESTION = "How can I get better at running long distances?"
-MOST_TOKENS = {"edit": 600, "chat": 200}
+LIMITS: dict[str, dict[str, Any]] = {
+    "edit": {"max_new_tokens": 600, "stop": "\n```", "no_stop_trim": True},
+    "chat": {"max_new_tokens": 200},
+}
 PLAIN = "plain"
 
 console = Console(highlight=False, markup=False)
@@ -33,7 +36,7 @@ class Answer(NamedTuple):
 def prompts() -> dict[str, str]:
     source = distribution("sglang").locate_file(SOURCE_FILE).read_text()
     return {
-        "edit": f"{INSTRUCTION}\n\n```python\n{source}```\n\nWrite the same code with `is_error`.",
+        "edit": f"{INSTRUCTION}\n\n```python\n{source}```\n\nWrite the same code with `apply_headers`.",
         "chat": QUESTION,
     }
 
@@ -42,10 +45,10 @@ def run_demo(model: str, compare: bool, server_flags: list[str]) -> None:
     tokenizer = AutoTokenizer.from_pretrained(model)
     # In float32 the algorithms agree token for token; in bfloat16 near ties can part them.
     common = ["--model-path", model, *([] if torch.cuda.is_available() else ["--dtype", "float32"])]
-    answers: dict[str, dict[str, Answer]] = {task: {} for task in MOST_TOKENS}
+    answers: dict[str, dict[str, Answer]] = {task: {} for task in LIMITS}
     for algorithm in [ALGORITHM, *(["DSPARK", PLAIN] if compare else [])]:
         flags = [] if algorithm == PLAIN else ["--speculative-algorithm", algorithm]
-        console.print(f"Starting {model} with {algorithm} decoding; this takes about a minute.")
+        console.print(f"Starting a server for {algorithm} decoding, in about a minute...")
         with (
             TemporaryDirectory() as folder,
             serve([*common, *flags, *server_flags], Path(folder, "server.log")) as server,
@@ -55,13 +58,13 @@ def run_demo(model: str, compare: bool, server_flags: list[str]) -> None:
                 console.print(prompt.splitlines()[0], style="bold", end="\n\n")
                 messages = [{"role": "user", "content": prompt}]
                 chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-                answers[task][algorithm] = _stream(server, chat["input_ids"], MOST_TOKENS[task])
+                answers[task][algorithm] = _stream(server, chat["input_ids"], LIMITS[task])
     console.print(_table(answers))
 
 
-def _stream(server: Server, ids: list[int], most: int) -> Answer:
+def _stream(server: Server, ids: list[int], limits: dict[str, Any]) -> Answer:
     start, shown = time.perf_counter(), 0
-    sampling = {"temperature": 0, "max_new_tokens": most}
+    sampling = {"temperature": 0, **limits}
     for event in server.stream("/generate", input_ids=ids, sampling_params=sampling):
         console.out(event["text"][shown:], end="")
         shown = len(event["text"])
