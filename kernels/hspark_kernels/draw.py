@@ -17,6 +17,13 @@ from hspark_kernels.common import dispatch
 BLOCK = tl.constexpr(4096)
 
 
+def sample_torch(weight: Tensor, coin: Tensor) -> Tensor:
+    """A column for each row of `weight`, in proportion to it, given a uniform `coin` a row."""
+    mass = weight.cumsum(-1)
+    drawn = torch.searchsorted(mass, coin[:, None] * mass[:, -1:], right=True)
+    return drawn[:, 0].clamp_(max=weight.shape[1] - 1)
+
+
 def draw_torch(
     target: Tensor, drafter: Tensor, tokens: Tensor, graft: Tensor, slots: Slots, coins: Tensor
 ) -> Tensor:
@@ -35,11 +42,9 @@ def draw_torch(
     token, q = tokens[at].clamp(min=0), drafter[at]
     kept = sampled & (coins[:, 0] * q[row, token] < target[row, token])
 
-    residual = torch.where(target > q, target - q, 0.0)
+    residual = (target - q).clamp_(min=0)
     weight = torch.where((sampled & (residual.sum(-1) > 0))[:, None], residual, target)
-    mass = weight.cumsum(-1)
-    drawn = (mass > coins[:, 1:] * mass[:, -1:]).byte().argmax(-1)
-    return torch.where(kept, token, drawn) * (offset <= granted)
+    return torch.where(kept, token, sample_torch(weight, coins[:, 1])) * (offset <= granted)
 
 
 @triton.jit

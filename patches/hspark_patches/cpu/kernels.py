@@ -10,6 +10,9 @@ import torch
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from torch import Tensor
 
+from hspark_kernels.accept import settle_torch
+from hspark_kernels.allocate import Slots
+from hspark_kernels.draw import sample_torch
 from hspark_patches.hooks import Hook
 from sglang_hspark.cpu.platform import slot_index
 
@@ -32,8 +35,6 @@ def _accept_sampled(
     **_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Stock DSPARK's sampled acceptance: ours, on chains with no copy, at a fixed stride."""
-    from hspark_kernels.accept import settle_torch
-    from hspark_kernels.allocate import Slots
     from sglang_hspark.worker.sampling import sample
 
     (batch, width), tokens = candidates.shape, candidates[:, 1:].contiguous()
@@ -46,8 +47,19 @@ def _accept_sampled(
     return gains.length - 1, gains.anchor, torch.zeros_like(granted)
 
 
-def _skip_unused_noise(original: Callable[..., Any], **kwargs: Any) -> Any:
-    """DSpark draws noise for greedy requests too: free in its kernel, most of a step in torch."""
+def _draft_token(original: Callable[..., Tensor], cls: type, **step: Any) -> Tensor:
+    """One coin a request. SGLang's torch version runs Philox in int64 for every logit."""
+    kept, temperature = step.get("logits_out"), step["temperatures"]
+    if kept is None or step.get("gather") is not None:
+        return original(cls, **step)
+    logits = kept.copy_(step["base_logits"].float() + step["bias"]).float()
+    weight = (logits / temperature.clamp(min=1e-5)[:, None]).softmax(-1)
+    drawn = sample_torch(weight, torch.rand(len(weight)))
+    return torch.where(temperature > 0, drawn, logits.argmax(-1))
+
+
+def _skip_sampling(original: Callable[..., Any], **kwargs: Any) -> Any:
+    """DSpark samples for an all-greedy batch too, which is free in its kernel but not in torch."""
     kwargs["greedy_draft"] |= kwargs["sampling_info"].is_all_greedy
     return original(**kwargs)
 
@@ -67,6 +79,11 @@ HOOKS = [
     Hook(
         "srt.speculative.dspark_components.dspark_draft.sample_draft_block",
         "around",
-        _skip_unused_noise,
+        _skip_sampling,
+    ),
+    Hook(
+        "kernels.ops.speculative.dspark.markov_sample.MarkovSampleStep.torch",
+        "around",
+        _draft_token,
     ),
 ]
