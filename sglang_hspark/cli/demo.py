@@ -16,7 +16,10 @@ from sglang_hspark.options import ALGORITHM, SOURCES, SOURCES_KEY
 
 # A file of the pinned SGLang release, so the same on every machine.
 SOURCE_FILE = "sglang/srt/entrypoints/request_headers.py"
-INSTRUCTION = "Rename `apply_header_overrides` to `apply_headers`."
+EDIT = (
+    "Rename `apply_header_overrides` to `apply_headers`.\n\n"
+    "```python\n{}```\n\nWrite the same code with `apply_headers`."
+)
 QUESTION = "How can I get better at running long distances?"
 LIMITS: dict[str, dict[str, Any]] = {
     "edit": {"max_new_tokens": 600, "stop": "\n```", "no_stop_trim": True},
@@ -35,10 +38,7 @@ class Answer(NamedTuple):
 
 def prompts() -> dict[str, str]:
     source = distribution("sglang").locate_file(SOURCE_FILE).read_text()
-    return {
-        "edit": f"{INSTRUCTION}\n\n```python\n{source}```\n\nWrite the same code with `apply_headers`.",
-        "chat": QUESTION,
-    }
+    return {"edit": EDIT.format(source), "chat": QUESTION}
 
 
 def run_demo(model: str, compare: bool, server_flags: list[str]) -> None:
