@@ -11,6 +11,7 @@ from typing import Any
 
 from sglang.srt.mem_cache import allocation_sizing
 from sglang.srt.runtime_context import get_spec
+from sglang.srt.utils.common import ceil_align
 
 from hspark_patches.hooks import Hook
 from sglang_hspark.worker.limit import token_limit
@@ -24,7 +25,7 @@ def _lengths(
     held, wanted, _ = original(reqs, reserve=reserve, page_size=page_size)
     block = get_spec().speculative_dspark_block_size + 1
     for i, req in enumerate(reqs):
-        reach = -(-(token_limit(req) + block) // page_size) * page_size
+        reach = ceil_align(token_limit(req) + block, page_size)
         wanted[i] = max(held[i], min(wanted[i], reach))
     return held, wanted, sum(wanted) - sum(held)
 
