@@ -1,7 +1,7 @@
 """Acceptance: keep each chain while it equals the verdicts, and append the result to the history.
 
 A request gains its accepted tokens and one more: the verdict that differed, or the one after
-its last granted token. So what it gains is always a prefix of its verdicts.
+its last granted token. So what it gains is always a prefix of its verdicts. Padding gains nothing.
 """
 
 from typing import NamedTuple
@@ -29,8 +29,8 @@ def settle_torch(tokens: Tensor, slots: Slots, verdicts: Tensor) -> Gains:
     offset = torch.arange(tokens.shape[1] + 1, device=tokens.device)
     verdict = verdicts[(slots.start[:, None] + offset).clamp(max=len(verdicts) - 1)]
     agreed = (verdict[:, :-1] == tokens) & (offset[:-1] < slots.granted[:, None])
-    accepted = agreed.cumprod(-1).sum(-1, keepdim=True)
-    anchor = verdict.gather(1, accepted)[:, 0]
+    accepted = agreed.cumprod(-1).sum(-1, keepdim=True).minimum(slots.granted[:, None])
+    anchor = verdicts[slots.start + accepted[:, 0]]
     return Gains(verdict * (offset <= accepted), accepted[:, 0].int() + 1, anchor)
 
 

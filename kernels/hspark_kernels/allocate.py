@@ -2,6 +2,8 @@
 
 Ties go to the earlier request, then to the earlier token. Survivals never rise along a chain, so
 each request is granted a prefix, and whether a token is in it does not depend on later tokens.
+
+A graph pads the batch, after its last request. Padding has no survival and is granted -1: no rows.
 """
 
 from typing import NamedTuple
@@ -21,13 +23,14 @@ class Slots(NamedTuple):
     start: Tensor  # int32 [batch]; the anchor's row in the tier, followed by the granted tokens'
 
 
-def allocate_torch(survival: Tensor, budget: int) -> Slots:
-    """Share out at most `budget` slots over `survival`, float32 [batch, chain]."""
+def allocate_torch(survival: Tensor, size: Tensor) -> Slots:
+    """`survival` is float32 [batch, chain]; `size` float32 [2], the real requests and the tier."""
     levels = level_torch(survival)
     best = levels.flatten().sort(descending=True, stable=True)
-    granted = levels.new_zeros(len(levels)).scatter_add_(
-        0, best.indices[:budget] // levels.shape[1], (best.values[:budget] > 0).int()
-    )
+    rank = torch.arange(levels.numel(), device=size.device)
+    given = (best.values > 0) & (rank < size[1] - size[0])
+    granted = -(rank[: len(levels)] >= size[0]).int()
+    granted.scatter_add_(0, best.indices // levels.shape[1], given.int())
     return Slots(granted, (granted + 1).cumsum(0, dtype=torch.int32) - granted - 1)
 
 
@@ -44,20 +47,21 @@ def _levels(
     return level(tl.load(survivals + request[:, None] * CHAIN + offset, mask=inside, other=0.0))
 
 
-@triton.jit(do_not_specialize=["batch", "budget"])
+@triton.jit(do_not_specialize=["padded"])
 def _allocate(
     survivals: tl.tensor,
+    size: tl.tensor,
     grants: tl.tensor,  # out
     starts: tl.tensor,  # out
-    batch: int,
-    budget: int,
+    padded: int,
     REQUESTS: tl.constexpr,
     CHAIN: tl.constexpr,
     CHAIN_LANES: tl.constexpr,
 ) -> None:
     # Bit by bit, the highest level at which demand still exceeds the budget. Every token above
     # that cut gets a slot, and those at it share the spare ones.
-    lanes = tl.arange(0, REQUESTS)
+    lanes, batch = tl.arange(0, REQUESTS), tl.load(size).to(tl.int32)
+    budget = tl.load(size + 1).to(tl.int32) - batch
     cut, above, bit = 0, 0, tl.full([], 2**LEVEL_BITS, tl.int32)
     while bit > 1:
         bit >>= 1
@@ -70,23 +74,25 @@ def _allocate(
         above = tl.where(demand > budget, above, demand)
 
     spare, row = tl.where(cut > 0, budget - above, 0), 0
-    for first in range(0, batch, REQUESTS):
+    for first in range(0, padded, REQUESTS):
         request = first + lanes
         levels = _levels(survivals, request, batch, CHAIN, CHAIN_LANES)
         tied = tl.sum((levels == cut).to(tl.int32), axis=1)
         shared = tl.minimum(tl.maximum(spare - tl.cumsum(tied) + tied, 0), tied)
         granted = tl.sum((levels > cut).to(tl.int32), axis=1) + shared
-        tl.store(grants + request, granted, mask=request < batch)
-        tl.store(starts + request, row + tl.cumsum(granted + 1) - granted - 1, mask=request < batch)
+        granted = tl.where(request < batch, granted, -1)
+        start = row + tl.cumsum(granted + 1) - granted - 1
+        tl.store(grants + request, granted, mask=request < padded)
+        tl.store(starts + request, start, mask=request < padded)
         spare -= tl.sum(shared)
         row += tl.sum(granted + 1)
 
 
-def allocate_triton(survival: Tensor, budget: int) -> Slots:
+def allocate_triton(survival: Tensor, size: Tensor) -> Slots:
     batch, chain = survival.shape
     lanes = triton.next_power_of_2(chain)
     out = Slots(*(survival.new_empty(batch, dtype=torch.int32) for _ in range(2)))
-    _allocate[(1,)](survival, *out, batch, budget, max(TILE // lanes, 1), chain, lanes, num_warps=8)
+    _allocate[(1,)](survival, size, *out, batch, max(TILE // lanes, 1), chain, lanes, num_warps=8)
     return out
 
 

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.policy.tiers import tiers_up_to
 
 
 def tier_and_price(
@@ -14,10 +15,11 @@ def tier_and_price(
     The price is what one more slot must yield to keep that goodput: goodput x the slot's time.
     """
     batch, step = len(survival), curve.tier_tokens
-    widest = max(min(batch + survival.size, row_cap), batch)
-    tiers = np.arange(-(-batch // step) * step, widest + step, step).clip(max=widest)
+    tiers = tiers_up_to(max(row_cap, batch), step)
+    tiers = tiers[tiers.searchsorted(batch) : tiers.searchsorted(batch + survival.size) + 1]
     best_first = np.sort(survival, axis=None)[::-1]
-    tokens = batch + np.concatenate([[0], best_first.cumsum(dtype=np.float64)])[tiers - batch]
+    gain = np.concatenate([[0], best_first.cumsum(dtype=np.float64)])
+    tokens = batch + gain.take(tiers - batch, mode="clip")
     step_ms = curve.step_ms(tiers, batch, context)
     best = (tokens / step_ms).argmax()
     slot_ms = (curve.step_ms(tiers[best] + step, batch, context) - step_ms[best]) / step

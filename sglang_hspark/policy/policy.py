@@ -1,7 +1,10 @@
-"""All policy state, behind four verbs: admit a request; then each step plan, propose, commit.
+"""All policy state, behind a few verbs: admit a request; then plan, propose, commit and report.
 
 Requests are known by their row in a pool. History, choice and budget shares stay on the device;
 the host keeps only guesses, from results that the relay brings two steps late.
+
+`propose` and `commit` are captured in CUDA graphs, so they touch only tensors that never move. A
+graph pads the batch with a row that was never admitted, for which they change nothing.
 """
 
 from collections.abc import Sequence
@@ -44,7 +47,6 @@ class Plan(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    plan: Plan
     rows: Tensor
     chains: Chains
     slots: Slots
@@ -59,12 +61,17 @@ class Policy:
             torch.zeros(shape.pool, capacity, dtype=torch.int32, device=device),
             *torch.zeros(3, shape.pool, dtype=torch.int32, device=device),
         )
+        self.history.length.fill_(1)  # a history always has an anchor, the padding's too
         self._weights = torch.tensor(COPY_WEIGHTS, dtype=torch.float32, device=device)
-        self._price = torch.zeros(1, dtype=torch.float32, device=device)
+        self._terms = torch.zeros(3, dtype=torch.float32, device=device)  # price, requests, tier
         self._relay: Relay[tuple[NDArray[np.int64], NDArray[np.int64]]] = Relay(device)
         self._tenancy = np.zeros(shape.pool, np.int64)  # counts a row's owners
         self._length = np.zeros(shape.pool, np.int64)  # at most one step behind the device's
         self._survival = np.zeros((shape.pool, shape.chain), np.float32)
+
+    def reset(self) -> None:
+        """Forget, in place, whatever past steps taught: the start-up steps are not traffic."""
+        self._relay = Relay(self._terms.device)
 
     def admit(self, row: int, tokens: Sequence[int], anchor: Tensor, limit: int) -> None:
         """Give `row` to a request with `tokens` then `anchor` so far, and `limit` at the most."""
@@ -82,37 +89,44 @@ class Policy:
         self._length[row] = len(ids) + 1
         self._survival[row] = np.arange(self.shape.chain) < self.shape.gamma
 
-    def plan(self, rows: Sequence[int]) -> Plan:
-        """The step's tier and price, from what the host can know without waiting."""
+    def plan(self, rows: Sequence[int], tier: int | None = None) -> Plan:
+        """The step's price and, unless dictated, its `tier`, from what the host can know without
+        waiting. Both are sent to the device."""
         self._update_guesses()
         batch = np.asarray(rows, dtype=np.int64)
         length = self._length[batch]
-        tier, slot_price = tier_and_price(
+        best, slot_price = tier_and_price(
             self._survival[batch], self.curve, int(length.sum()), self.shape.row_cap
         )
         span = min(int(length.max()) + self.shape.chain + 1, self.shape.context + 1)
-        return Plan(batch, tier, slot_price, span)
+        plan = Plan(batch, tier or best, slot_price, span)
+        terms = plan.price, len(batch), plan.tier
+        staged = torch.tensor(terms, dtype=torch.float32, pin_memory=self._terms.is_cuda)
+        self._terms.copy_(staged, non_blocking=True)
+        return plan
 
     def propose(
-        self, plan: Plan, rows: Tensor, block: Tensor, confidence: Tensor, greedy: Tensor
+        self, rows: Tensor, block: Tensor, confidence: Tensor, greedy: Tensor, span: int
     ) -> Proposal:
         """Each request's chain and its share of the tier, given DSpark's `block` [batch, gamma].
 
-        `rows` is `plan.rows` on the device. A request that is not `greedy` sampled its block.
+        `rows` is the plan's, on the device, and `span` at least the plan's. A request that is not
+        `greedy` sampled its block.
         """
-        self._price.fill_(plan.price)
-        candidates = lookup(self.history, rows, block, self.shape.chain, plan.span)
+        candidates = lookup(self.history, rows, block, self.shape.chain, span)
         survival = price(candidates, confidence, greedy, self._weights)
-        chains = choose(candidates, survival, greedy, self._price)
-        return Proposal(plan, rows, chains, allocate(chains.survival, plan.tier - len(rows)))
+        chains = choose(candidates, survival, greedy, self._terms[:1])
+        return Proposal(rows, chains, allocate(chains.survival, self._terms[1:]))
 
     def commit(self, proposal: Proposal, verdicts: Tensor) -> Gains:
         """Accept against the target's `verdicts`, one for each row of the tier."""
-        plan, rows, chains, slots = proposal
-        gains = accept(self.history, rows, chains, slots, verdicts)
+        return accept(self.history, *proposal, verdicts)
+
+    def report(self, plan: Plan, proposal: Proposal, gains: Gains) -> None:
+        """Start the step's results, without their padding, on their way to the host."""
+        _, chains, slots = proposal
         label = plan.rows, self._tenancy[plan.rows]
         self._relay.send(label, chains.survival, chains.graft, slots.granted, gains.length)
-        return gains
 
     def _update_guesses(self) -> None:
         if (results := self._relay.receive()) is None:

@@ -31,11 +31,14 @@ def verdicts_for(
     if info.is_all_greedy:
         return logits.argmax(-1)
 
-    drafter = (block.corrected_logits.float() / block.temperatures[:, None, None]).softmax(-1)
     chains = proposal.chains
-    drawn = sample(
-        logits, info, verified.request, drafter, chains.tokens, chains.graft, proposal.slots
-    )
+    if block.greedy_draft:
+        graft = torch.zeros_like(chains.graft)
+        drafter = logits.new_zeros(len(graft), 1, logits.shape[1])
+    else:
+        graft = chains.graft
+        drafter = (block.corrected_logits.float() / block.temperatures[:, None, None]).softmax(-1)
+    drawn = sample(logits, info, verified.request, drafter, chains.tokens, graft, proposal.slots)
     if info.is_any_greedy:
         return torch.where(block.greedy_mask[verified.request], logits.argmax(-1), drawn)
     return drawn

@@ -63,7 +63,7 @@ def time_steps(worker: "HybridSparkWorker", shape: Shape) -> CostCurve:
         policy.admit(0, [0] * context, batch.spec_info.bonus_tokens[0], shape.context)
         synchronize()
         start = time.perf_counter()
-        worker.step(policy, policy.plan([0] * requests)._replace(tier=tier), batch)
+        worker.step(policy, policy.plan([0] * requests, tier), batch)
         synchronize()
         return 1e3 * (time.perf_counter() - start)
 

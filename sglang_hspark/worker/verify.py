@@ -61,11 +61,12 @@ class Verifier(TargetVerifyExecutor):
         window: VerifyWindow,
         draft: DraftProposal,
         proposal: Proposal,
+        tier: int,
         grammar_barrier: Callable[[], None] | None,
     ) -> Verified:
         width, anchors = self.verify_num_draft_tokens, draft.draft_block_ids[:, :1]
         layout = RaggedVerifyLayout.from_verify_lens_device(
-            verify_lens=proposal.slots.granted + 1, graph_num_tokens=proposal.plan.tier
+            verify_lens=proposal.slots.granted + 1, graph_num_tokens=tier
         )
         packed = BuildRaggedVerifyWindow.execute(
             batch=batch,

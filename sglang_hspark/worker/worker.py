@@ -21,15 +21,14 @@ from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 
 from sglang_hspark.options import options_of
 from sglang_hspark.policy.policy import Plan, Policy, Shape
-from sglang_hspark.worker import sources, timing
-from sglang_hspark.worker.limit import token_limit
+from sglang_hspark.policy.tiers import MOST_ROWS
+from sglang_hspark.worker import policies, sources, timing
 from sglang_hspark.worker.logprobs import attach_logprobs
 from sglang_hspark.worker.sampling import verdicts_for
 from sglang_hspark.worker.verify import Verifier
 
 logger = logging.getLogger(__name__)
 
-MOST_ROWS = 8192
 GATHERED_ROWS = 512
 BYTES_PER_LOGIT = 32  # sampling holds up to eight float32 tensors of [tier, vocab] at once
 
@@ -52,9 +51,11 @@ def _ragged_mode() -> Iterator[None]:
 
 
 class HybridSparkWorker(DSparkWorkerV2):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with _drafter_width(), _ragged_mode():
-            super().__init__(*args, **kwargs)
+    def __init__(self, server_args: Any, *args: Any, **kwargs: Any) -> None:
+        greedily = policies.drafts_greedily(options_of(server_args))
+        drafting = envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.override(greedily)
+        with _drafter_width(), _ragged_mode(), drafting:
+            super().__init__(server_args, *args, **kwargs)
         self.width: int = get_spec().speculative_num_draft_tokens
         self.verifier = Verifier(self.target_worker, self._kv_injector, self._tp_sync, self.width)
         # Under tensor parallelism, this buffer would be built for batch x width rows of logits,
@@ -74,7 +75,9 @@ class HybridSparkWorker(DSparkWorkerV2):
         with torch.get_device_module(self.device).stream(self.model_runner.forward_stream):
             shape = self._shape()
             curve = options_of(self.server_args).cost_curve or timing.time_steps(self, shape)
-            self.policy = Policy(shape, curve, torch.device(self.device))
+            self.policy = policies.build_policy(
+                self.server_args, shape, curve, torch.device(self.device)
+            )
         logger.info(
             "HYBRID_SPARK: chains of up to %d tokens, %d rows a step at the most, %s",
             shape.chain,
@@ -105,7 +108,7 @@ class HybridSparkWorker(DSparkWorkerV2):
         result = super()._forward_prefill(batch, *args)
         for req, anchor in zip(batch.reqs, result.next_token_ids, strict=True):
             if req is not batch.chunked_req:
-                self.policy.admit(req.kv.req_pool_idx, req.get_fill_ids(), anchor, token_limit(req))
+                policies.admit(self.policy, req, anchor)
                 sources.note_prefill(req)
         return result
 
@@ -145,14 +148,16 @@ class HybridSparkWorker(DSparkWorkerV2):
             )
         block = draft.draft_block
         confidence = self._tp_sync.sync(SpecTpSyncSite.DSPARK_PLAN, draft.confidence)
+        greedy = block.greedy_mask | block.greedy_draft
         proposal = policy.propose(
-            plan, batch.req_pool_indices, block.draft_tokens, confidence, block.greedy_mask
+            batch.req_pool_indices, block.draft_tokens, confidence, greedy, plan.span
         )
 
-        verified = self.verifier.run(batch, window, draft, proposal, grammar_barrier)
+        verified = self.verifier.run(batch, window, draft, proposal, plan.tier, grammar_barrier)
         verdicts = verdicts_for(batch, verified, block, proposal, policy.history)
         self._tp_sync.sync(SpecTpSyncSite.DSPARK_ACCEPT_SAMPLE, verdicts)
         gains = policy.commit(proposal, verdicts)
+        policy.report(plan, proposal, gains)
 
         if batch.return_logprob:
             attach_logprobs(batch, verified, proposal, gains)

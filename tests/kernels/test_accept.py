@@ -49,6 +49,12 @@ def test_the_cursor_follows_long_copies_only(graft, match, cursor):
     assert history.cursor[rows].item() == cursor
 
 
+def test_padding_gains_nothing():
+    history, rows = history_of([[7] * 4, [8] * 4])
+    assert accept(history, rows, [[1, 1]] * 2, [[1, 2], []]).length.tolist() == [2, 0]
+    assert history.length[rows].tolist() == [6, 4]
+
+
 def test_a_full_row_never_spills_into_the_next():
     history, rows = history_of([[7] * 4, [8] * 4], spare=3)
     neighbour = history.tokens[rows[0]].clone()

@@ -7,8 +7,15 @@ from hspark_kernels.allocate import allocate_torch, allocate_triton
 from support.kernels import both
 
 
-def allocate(survival, budget):
-    return both(allocate_triton, allocate_torch, torch.as_tensor(survival), budget)
+def allocate(survival, budget, padding=0):
+    size = torch.tensor([len(survival), len(survival) + budget], dtype=torch.float32)
+    padded = torch.nn.functional.pad(torch.as_tensor(survival), (0, 0, 0, padding))
+    return both(allocate_triton, allocate_torch, padded, size)
+
+
+def test_padding_takes_no_rows():
+    granted, start = allocate([[0.5, 0.5], [1.0, 0.0]], 9, padding=2)
+    assert (granted.tolist(), start.tolist()) == ([2, 1, -1, -1], [0, 3, 5, 5])
 
 
 @given(

@@ -19,7 +19,8 @@ def test_the_tier_of_highest_goodput_and_its_price():
 def test_a_tier_holds_every_anchor_and_no_more_than_it_may(batch, chain, row_cap, chance):
     survival = np.full((batch, chain), chance, np.float32).cumprod(axis=1)
     tier, price = tier_and_price(survival, CURVE, 0, row_cap)
-    assert batch <= tier <= max(batch, min(row_cap, batch * (chain + 1)))
+    assert batch <= tier <= max(batch, row_cap)
+    assert tier - batch * (chain + 1) <= max(CURVE.tier_tokens, 0.12 * tier)
     assert 0 < price <= 1
 
 

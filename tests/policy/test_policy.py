@@ -1,12 +1,15 @@
 """The policy against a scripted target: one whose output is known in advance."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map
 
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.policy.policy import Policy, Shape
@@ -17,31 +20,36 @@ DEAR = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 512])
 
 
 def new_policy(curve=CHEAP, chain=127, row_cap=4096):
-    return Policy(Shape(4, 2048, VOCAB, GAMMA, chain, row_cap), curve, torch.device("cpu"))
+    return Policy(Shape(5, 2048, VOCAB, GAMMA, chain, row_cap), curve, torch.device("cpu"))
 
 
 def admit(policy, row, prompt, output):
     policy.admit(row, prompt, torch.tensor(output[0]), len(prompt) + len(output))
 
 
-def step(policy, futures, drafter_knows=0):
+def step(policy, futures, drafter_knows=0, padding=0):
     """Advances `futures`, each row's tokens still to come. DSpark gets the first few right."""
     rows = list(futures)
     plan = policy.plan(rows)
     block = [(own[:drafter_knows] + [VOCAB - 1] * GAMMA)[:GAMMA] for own in futures.values()]
     confidence = torch.where(torch.arange(GAMMA) < drafter_knows, 0.95, 0.05).repeat(len(rows), 1)
     greedy = torch.ones(len(rows), dtype=torch.bool)
-    proposal = policy.propose(plan, torch.tensor(rows), torch.tensor(block), confidence, greedy)
+    inputs = [torch.tensor(rows), torch.tensor(block), confidence, greedy]
+    inputs[0] = F.pad(inputs[0], (0, padding), value=4)
+    inputs[1:] = [torch.cat([own, *[own[:1]] * padding]) for own in inputs[1:]]
+    padded = policy.propose(*inputs, plan.span)
+    proposal = tree_map(lambda field: field[: len(rows)], padded)
     granted = dict(zip(rows, proposal.slots.granted.tolist(), strict=True))
     verdicts = [token for row in rows for token in futures[row][: granted[row] + 1]]
     assert len(verdicts) == sum(granted.values()) + len(rows) <= plan.tier
     assert plan.span >= policy.history.length[rows].max()
-    gains = policy.commit(proposal, torch.tensor(verdicts))
+    gains = tree_map(lambda own: own[: len(rows)], policy.commit(padded, torch.tensor(verdicts)))
+    policy.report(plan, proposal, gains)
     for row, gained in zip(rows, gains.length.tolist(), strict=True):
         futures[row] = futures[row][gained:]
         if not futures[row]:
             del futures[row]
-    return proposal
+    return SimpleNamespace(plan=plan, **proposal._asdict())
 
 
 def serve(policy, prompt, output, **drafter):
@@ -68,6 +76,14 @@ def test_the_history_ends_as_prompt_and_output(seed, chain, row_cap):
         assert policy.history.tokens[row, : policy.history.length[row]].tolist() == text
 
 
+def test_padding_changes_nothing():
+    text = list(range(300))
+    edited = [t + 1000 if t % 40 == 25 else t for t in text]
+    plain, padded = (serve(new_policy(), text, edited, drafter_knows=3, padding=n) for n in (0, 3))
+    for ours, theirs in zip(plain, padded, strict=True):
+        torch.testing.assert_close((ours.chains, ours.slots), (theirs.chains, theirs.slots))
+
+
 def test_a_long_copy_takes_few_steps():
     text = list(range(1000))
     assert len(serve(new_policy(), text, text)) <= 12
@@ -84,7 +100,7 @@ def test_a_graft_crosses_an_edit_and_copies_on_in_one_step():
 def test_dear_slots_shorten_the_chains():
     text = list(range(400))
     cheap, dear = (serve(new_policy(curve), text, text) for curve in (CHEAP, DEAR))
-    assert max(p.plan.tier for p in dear) < max(p.plan.tier for p in cheap) == 128
+    assert max(p.plan.tier for p in dear) < 128 <= max(p.plan.tier for p in cheap)
     assert dear[-1].plan.price > 2 * cheap[-1].plan.price
 
 

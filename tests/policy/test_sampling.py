@@ -30,13 +30,15 @@ def p_value(slots_each, looks_ahead):
             text = torch.cat([text, DRAFTER[text[:, -1]].multinomial(1)], dim=1)
         plan = policy.plan(range(RUNS))._replace(tier=int(RUNS * (1 + slots_each)))
         greedy = torch.full((RUNS,), looks_ahead)
-        proposal = policy.propose(plan, rows, text[:, 1:], CONFIDENCE[text[:, :-1]], greedy)
+        proposal = policy.propose(rows, text[:, 1:], CONFIDENCE[text[:, :-1]], greedy, plan.span)
         chains, slots = proposal.chains, proposal.slots
         inputs = torch.cat([anchor[:, None], chains.tokens], dim=1)
         target = TARGET[inputs[torch.arange(5) <= slots.granted[:, None]]]
         coins = torch.rand(len(target), 2)
         verdicts = draw(target, DRAFTER[text[:, :-1]], chains.tokens, chains.graft, slots, coins)
-        anchor = policy.commit(proposal, verdicts).anchor
+        gains = policy.commit(proposal, verdicts)
+        policy.report(plan, proposal, gains)
+        anchor = gains.anchor
     assert chains.graft.unique().tolist() == [0, 1, 2]
 
     outputs = policy.history.tokens[:, len(PROMPT) : len(PROMPT) + LENGTH]

@@ -36,7 +36,7 @@ def record_step(original, worker, batch, *args):
 
 
 @plugin_hook("sglang_hspark.policy.policy.Policy.propose", HookType.BEFORE)
-def plant(policy, plan, rows, block, confidence, greedy):
+def plant(policy, rows, block, confidence, greedy, span):
     if (WATCH / "plant").exists():
         eval((WATCH / "plant").read_text())
 
