@@ -30,7 +30,9 @@ def apply_penalties(
     prompt, fewest, frequency, presence, repetition = table.T[..., None]
 
     length = history.length[proposal.rows, None]
-    text = history.tokens[:, : proposal.plan.span].index_select(0, proposal.rows)
+    text = history.tokens[:, : int(batch.spec_info.nxt_kv_lens_cpu.max())].index_select(
+        0, proposal.rows
+    )
     position = torch.arange(text.shape[1], device=logits.device)
     emitted = (position >= prompt) & (position < length)
     counts = logits.new_zeros(len(text), logits.shape[1])
