@@ -4,17 +4,24 @@ A row that tests one of DSpark's sampled tokens keeps it with probability min(1,
 otherwise draws from max(p - q, 0), which excludes it. Every other row draws from p: that accepts
 a copied token with its own probability, and gives the token after a cut. Either way a draft
 token is accepted just when the verdict equals it, as it is under greedy decoding.
+
+The kernel reads logits and stores no probability. A draw picks one of LANES interleaved shares
+of the vocabulary, then a token in it, so a pass over the logits needs no reduction.
 """
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hspark_kernels.allocate import Slots
 from hspark_kernels.common import dispatch
+from hspark_kernels.pack import Rows
 
-BLOCK = tl.constexpr(4096)
+LANES = tl.constexpr(4096)
+COINS = tl.constexpr(3)  # to keep the token, to pick a share, to pick within it
+COLDEST_DRAFT = tl.constexpr(1e-5)  # DSpark samples at no lower temperature
+LOWEST = tl.constexpr(-3e38)
 
 
 def sample_torch(weight: Tensor, coin: Tensor) -> Tensor:
@@ -25,101 +32,124 @@ def sample_torch(weight: Tensor, coin: Tensor) -> Tensor:
 
 
 def draw_torch(
-    target: Tensor, drafter: Tensor, tokens: Tensor, graft: Tensor, slots: Slots, coins: Tensor
+    target: Tensor, drafter: Tensor, temperature: Tensor, rows: Rows, coins: Tensor
 ) -> Tensor:
-    """Verdicts, int64 [tier]; 0 on padding rows.
+    """Verdicts, int64 [tier].
 
-    target   float32 [tier, vocab], p
-    drafter  float32 [batch, gamma, vocab], q; where it is NaN the row draws from p
-    tokens   int64 [batch, chain], of which the first `graft` [batch] were sampled from q
-    coins    float32 [tier, 2], uniform in [0, 1): one to keep the token, one to draw
+    target       logits [tier, vocab], of p
+    drafter      logits [batch, gamma, vocab], of q; where they are NaN the row draws from p
+    temperature  float32 [batch]
+    coins        float32 [tier, COINS], uniform in [0, 1)
     """
-    row = torch.arange(len(target), device=target.device, dtype=torch.int32)
-    request = torch.searchsorted(slots.start, row, right=True) - 1
-    offset, granted = row - slots.start[request], slots.granted[request]
-    sampled = offset < granted.minimum(graft[request])
-    at = request, offset * sampled
-    token, q = tokens[at].clamp(min=0), drafter[at]
-    kept = sampled & (coins[:, 0] * q[row, token] < target[row, token])
+    (tier, vocab), tests = target.shape, rows.sample >= 0
+    row, token = torch.arange(tier, device=target.device), rows.sample.clamp(min=0)
+    heat = temperature[rows.request, None]
+    p = (target / heat).softmax(-1)
+    q = drafter[rows.request, rows.offset * tests] / heat.clamp(min=COLDEST_DRAFT.value)
+    q = q.softmax(-1)
+    kept = tests & (coins[:, 0] * q[row, token] < p[row, token])
 
-    residual = (target - q).clamp_(min=0)
-    weight = torch.where((sampled & (residual.sum(-1) > 0))[:, None], residual, target)
-    return torch.where(kept, token, sample_torch(weight, coins[:, 1])) * (offset <= granted)
+    residual = (p - q).clamp_(min=0)
+    weight = torch.where((tests & (residual.sum(-1) > 0))[:, None], residual, p)
+    lanes = min(LANES.value, vocab)
+    weight = F.pad(weight, (0, -vocab % lanes)).unflatten(1, (-1, lanes))
+    lane = sample_torch(weight.sum(1), coins[:, 1])
+    drawn = sample_torch(weight[row, :, lane], coins[:, 2]) * lanes + lane
+    return torch.where(kept, token, drawn.clamp_(max=vocab - 1))
 
 
 @triton.jit
-def _weights(
-    p: tl.tensor, q: tl.tensor, ids: tl.tensor, residual: tl.tensor, VOCAB: tl.constexpr
+def _logits(at: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    return tl.load(at + ids, mask=ids < VOCAB, other=float("-inf")).to(tl.float32)
+
+
+@triton.jit
+def _softmax(
+    at: tl.tensor, cold: tl.tensor, VOCAB: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each lane's probability, the highest logit, and 1 / the normaliser."""
+    top, mass = tl.full([LANES], LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
+    for first in tl.range(0, VOCAB, LANES, num_stages=4):
+        logit = _logits(at, first + tl.arange(0, LANES), VOCAB)
+        lesser = tl.exp(-tl.abs(logit - top) * cold)
+        mass = tl.where(logit > top, mass * lesser + 1, mass + lesser)
+        top = tl.maximum(top, logit)
+    highest = tl.max(top)
+    mass *= tl.exp((top - highest) * cold)
+    scale = 1 / tl.sum(mass)
+    return mass * scale, highest, scale
+
+
+@triton.jit
+def _chance(softmax: tuple[tl.tensor, ...], ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    at, cold, highest, scale = softmax
+    return tl.exp((_logits(at, ids, VOCAB) - highest) * cold) * scale
+
+
+@triton.jit
+def _residual(
+    p: tuple[tl.tensor, ...], q: tuple[tl.tensor, ...], ids: tl.tensor, VOCAB: tl.constexpr
 ) -> tl.tensor:
-    weight = tl.load(p + ids, mask=ids < VOCAB, other=0.0)
-    weight -= tl.load(q + ids, mask=(ids < VOCAB) & residual, other=0.0)
+    weight = _chance(p, ids, VOCAB) - _chance(q, ids, VOCAB)
     return tl.where(weight > 0, weight, 0.0)
 
 
 @triton.jit
-def _mass(p: tl.tensor, q: tl.tensor, residual: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    mass = 0.0
-    for first in range(0, VOCAB, BLOCK):
-        mass += tl.sum(_weights(p, q, first + tl.arange(0, BLOCK), residual, VOCAB))
-    return mass
-
-
-@triton.jit
-def _sample(
-    p: tl.tensor, q: tl.tensor, residual: tl.tensor, coin: tl.tensor, VOCAB: tl.constexpr
-) -> tl.tensor:
-    mass = _mass(p, q, residual, VOCAB)
-    if residual & (mass == 0):
-        residual = tl.full([], False, tl.int1)
-        mass = _mass(p, q, residual, VOCAB)
-    # The last token with weight that starts at or before the point. Rounding can then shift
-    # the draw to a neighbour, but never to a token of no weight.
-    point, drawn, passed = coin * mass, 0, 0.0
-    for first in range(0, VOCAB, BLOCK):
-        ids = first + tl.arange(0, BLOCK)
-        weight = _weights(p, q, ids, residual, VOCAB)
-        begun = (weight > 0) & (passed + (tl.cumsum(weight) - weight) <= point)
-        drawn = tl.maximum(drawn, tl.max(tl.where(begun, ids, 0)))
-        passed += tl.sum(weight)
-    return drawn
+def _pick(weight: tl.tensor, coin: tl.tensor) -> tl.tensor:
+    """The last place with weight that starts at or before the point. Rounding can then shift
+    the draw to a neighbour, but never to a place of no weight."""
+    begun = (weight > 0) & (tl.cumsum(weight) - weight <= coin * tl.sum(weight))
+    return tl.max(tl.where(begun, tl.arange(0, weight.shape[0]), 0))
 
 
 @triton.jit
 def _draw(
     target: tl.tensor,
     drafter: tl.tensor,
-    tokens: tl.tensor,
-    grafts: tl.tensor,
-    grants: tl.tensor,
-    starts: tl.tensor,
+    temperatures: tl.tensor,
+    requests: tl.tensor,
+    offsets: tl.tensor,
+    samples: tl.tensor,
     coins: tl.tensor,
     verdicts: tl.tensor,  # out
     GAMMA: tl.constexpr,
-    CHAIN: tl.constexpr,
     VOCAB: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    request, offset = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    granted = tl.load(grants + request)
-    if offset <= granted:
-        row = tl.load(starts + request).to(tl.int64) + offset
-        p, q = target + row * VOCAB, drafter + (request * GAMMA + offset) * VOCAB
-        sampled = offset < tl.minimum(granted, tl.load(grafts + request))
-        verdict = tl.load(tokens + request * CHAIN + offset, mask=sampled, other=0)
-        bar = tl.load(coins + 2 * row) * tl.load(q + verdict, mask=sampled, other=0.0)
-        kept = sampled & (bar < tl.load(p + verdict))
-        if kept == 0:
-            verdict = _sample(p, q, sampled, tl.load(coins + 2 * row + 1), VOCAB).to(tl.int64)
-        tl.store(verdicts + row, verdict)
+    row = tl.program_id(0).to(tl.int64)
+    request, sample = tl.load(requests + row), tl.load(samples + row)
+    heat, coins, target = tl.load(temperatures + request), coins + row * COINS, target + row * VOCAB
+    mass, highest, scale = _softmax(target, 1 / heat, VOCAB)
+    p = (target, 1 / heat, highest, scale)
+    ids = _pick(mass, tl.load(coins + 1)) + tl.arange(0, DEPTH) * LANES
+    verdict = tl.min(ids) + _pick(_chance(p, ids, VOCAB), tl.load(coins + 2)) * LANES
+    if sample >= 0:
+        drafter += (request * GAMMA + tl.load(offsets + row)) * VOCAB
+        cold = 1 / tl.maximum(heat, COLDEST_DRAFT)
+        mass, highest, scale = _softmax(drafter, cold, VOCAB)
+        q = (drafter, cold, highest, scale)
+        if tl.load(coins) * _chance(q, sample, VOCAB) < _chance(p, sample, VOCAB):
+            verdict = sample.to(tl.int32)
+        else:
+            mass = tl.zeros([LANES], tl.float32)
+            for first in tl.range(0, VOCAB, LANES, num_stages=4):
+                mass += _residual(p, q, first + tl.arange(0, LANES), VOCAB)
+            if tl.sum(mass) > 0:
+                ids = _pick(mass, tl.load(coins + 1)) + tl.arange(0, DEPTH) * LANES
+                place = _pick(_residual(p, q, ids, VOCAB), tl.load(coins + 2))
+                verdict = tl.min(ids) + place * LANES
+    tl.store(verdicts + row, verdict)
 
 
 def draw_triton(
-    target: Tensor, drafter: Tensor, tokens: Tensor, graft: Tensor, slots: Slots, coins: Tensor
+    target: Tensor, drafter: Tensor, temperature: Tensor, rows: Rows, coins: Tensor
 ) -> Tensor:
-    (batch, gamma, vocab), chain = drafter.shape, tokens.shape[1]
-    verdicts = tokens.new_zeros(len(target))
-    _draw[batch, min(chain + 1, len(target))](
-        target, drafter, tokens, graft, *slots, coins, verdicts, gamma, chain, vocab, num_warps=8
-    )
+    (tier, vocab), verdicts = target.shape, torch.empty_like(rows.sample)
+    _draw[(tier,)](
+        target, drafter, temperature, rows.request, rows.offset, rows.sample, coins, verdicts,
+        drafter.shape[1], vocab, triton.next_power_of_2(triton.cdiv(vocab, LANES.value)),
+        num_warps=16,
+    )  # fmt: skip
     return verdicts
 
 

@@ -59,13 +59,10 @@ def _resolve_hybrid(
         server_args,
         ALGORITHM,
         speculative_algorithm="DSPARK",
-        speculative_eagle_topk=1,  # early, or SM100 defaults to FlashInfer's attention
-        cuda_graph_backend_decode=server_args.cuda_graph_backend_decode or "disabled",
+        speculative_eagle_topk=1,  # early, for SM100 to default to TensorRT-LLM's attention
     )
     original(server_args)
     refusals.check_resolved(server_args)
-    if resolving_view(server_args).device != "cpu":
-        logger.warning("HYBRID_SPARK runs its decode steps eagerly, outside CUDA graphs.")
 
 
 def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import attention_backends_of, resolving_view
+from sglang.srt.arg_groups.overrides import attention_backends_of, resolving_view, use_mla_backend
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_platform
 
@@ -51,8 +51,6 @@ FLAGS = {
 }
 VARIABLES = ("SGLANG_DSPARK_USE_GREEDY_DRAFT", "SGLANG_RUST_SERVER", "SGLANG_SIMULATE_ACC_LEN")
 
-MOST_REQUESTS = 1024  # that SGLang's kernel can pack into a tier
-
 _ANOTHER_ALGORITHM = "serve it with another --speculative-algorithm"
 
 
@@ -97,29 +95,26 @@ def check_window(drafter_window: int, context: int) -> None:
 
 def check_resolved(server_args: Any) -> None:
     cfg = resolving_view(server_args)
-    if cfg.cuda_graph_config.decode.backend != "disabled":
+    if (graphs := cfg.cuda_graph_config.decode.backend) not in ("full", "disabled"):
         raise LaunchError(
-            "decode steps cannot run in CUDA graphs",
-            "drop --cuda-graph-backend-decode, or the decode backend in --cuda-graph-config",
+            f"decode steps cannot run in {graphs} CUDA graphs",
+            "pass --cuda-graph-backend-decode full",
         )
     prefill, decode = attention_backends_of(cfg)
     backend = decode if cfg.speculative_attention_mode == "decode" else prefill
-    if backend not in (working := _ragged_backends(cfg.device)):
+    if backend not in (working := _ragged_backends(cfg.device, use_mla_backend(server_args))):
         raise LaunchError(
             f"the attention backend {backend} cannot verify chains of uneven length",
             f"pass --attention-backend {working[0]}",
         )
-    if cfg.max_running_requests > MOST_REQUESTS:
-        raise LaunchError(
-            f"--max-running-requests is {cfg.max_running_requests}",
-            f"lower it to {MOST_REQUESTS}",
-        )
 
 
-def _ragged_backends(device: str) -> tuple[str, ...]:
+def _ragged_backends(device: str, mla: bool) -> tuple[str, ...]:
     """Those that verify chains whose lengths only the device knows, the best first."""
     if device == "cpu":
         return (ATTENTION_BACKEND,)
     if get_platform().is_sm100:
-        return "trtllm_mha", "fa4"
-    return ("fa4",) if get_platform().is_sm120 else ("fa3", "fa4")
+        return "trtllm_mla" if mla else "trtllm_mha", "flashinfer", "fa4"
+    if get_platform().is_sm120:
+        return "flashinfer", "fa4"
+    return ("fa3", "flashinfer", "fa4") if get_platform().is_sm90 else ("flashinfer", "fa3", "fa4")

@@ -6,7 +6,7 @@ from typing import Any
 from hspark_patches.hooks import Hook, install
 from sglang_hspark.options import asks_for_hybrid
 
-SERVING_PATCHES = ("requests", "reserve", "sources", "stops")
+SERVING_PATCHES = ("attention", "logits", "requests", "reserve", "sources", "stops")
 
 
 def _create_worker(original: Callable[[Any, Any], type], algorithm: Any, server_args: Any) -> type:

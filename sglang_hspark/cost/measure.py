@@ -3,24 +3,28 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sglang_hspark.cost.curve import CostCurve
 
 TIER_TOKENS = 4
-ROWS = (4, 16, 64, 256)
+ROWS = (1, 4, 16, 64, 256, 1024, 4096)
 CROWD = 4  # the batch that shows what one more request costs
 ROUNDS = 3
 
 
 def measure_curve(
-    time_step: Callable[[int, int], float], width: int, most_requests: int
+    time_step: Callable[[int, int], float], tiers: NDArray[np.int64], width: int, most_requests: int
 ) -> CostCurve:
-    """`time_step(requests, tier)` runs a step and gives its milliseconds.
+    """`time_step(requests, tier)` runs a step and gives its milliseconds, for any of `tiers`.
 
     A request fills at most `width` rows. Each shape keeps its fastest of a few interleaved
     rounds: the first pays for compiling, and a stall hits one round only.
     """
-    rows = np.unique(np.minimum([1, *ROWS], width * most_requests))
+    tiers = tiers[tiers <= width * most_requests]
+    rows = np.unique(tiers.take(tiers.searchsorted(ROWS), mode="clip"))
+    if len(rows) == 1:  # a single tier leaves nothing to choose
+        return CostCurve(base_ms=1, verify_tokens=[0, 1], verify_ms=[0, 0])
     requests, crowd = -(-rows // width), min(CROWD, most_requests)
     shapes = [*zip(requests.tolist(), rows.tolist(), strict=True), (crowd, int(rows[1]))]
     *ms, crowded = np.min([[time_step(*shape) for shape in shapes] for _ in range(ROUNDS)], axis=0)

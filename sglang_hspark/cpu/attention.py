@@ -33,6 +33,8 @@ def _attend(
     heads, kv_heads = queries.shape[1], keys.shape[1]
     out, first = queries.new_zeros(len(queries), heads, values.shape[2]), 0
     for row, before, count in requests.tolist():
+        if count == 0:
+            continue
         own = slots[row, : before + count]
         k, v = (pool.index_select(0, own).transpose(0, 1)[None] for pool in (keys, values))
         # The heads that share a KV head count as more rows of one, which SDPA runs far faster.
@@ -57,6 +59,7 @@ _library.impl("attend", _attend, "CPU")
 class CpuAttention(AttentionBackend):
     supports_ragged_verify_graph = True
     needs_cpu_seq_lens = False
+    zeroes_unused_rows = True
 
     def __init__(self, runner: Any) -> None:
         self.req_to_token_pool = runner.req_to_token_pool
@@ -65,7 +68,13 @@ class CpuAttention(AttentionBackend):
     def support_triton(self) -> bool:
         return False
 
-    def init_forward_metadata(self, batch: ForwardBatch) -> None:
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """A graph makes its metadata itself, from the runner's buffers."""
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def init_forward_metadata_in_graph(self, batch: ForwardBatch) -> None:
         if batch.forward_mode.is_target_verify():
             before, count = batch.seq_lens, batch.spec_info.draft_token_num
             if (layout := batch.spec_info.ragged_verify_layout) is not None:

@@ -1,13 +1,14 @@
 """The platform object: SGLang's own seams for a device that it does not know."""
 
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
-from sglang.srt.platforms.interface import SRTPlatform
+from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 from torch import Tensor
 
 from sglang_hspark.errors import LaunchError
@@ -18,6 +19,8 @@ ATTENTION_BACKEND = "hspark_cpu"
 # SGLang would take most of the machine's memory for KV, as it does a GPU's.
 DEFAULT_KV_TOKENS = 32768
 DEFAULT_PREFILL_CHUNK = 2048
+# Runs decode steps through SGLang's graph runner, to test what a GPU would run. It is no faster.
+RECORDS_GRAPHS = os.environ.get("HSPARK_CPU_GRAPHS") == "1"
 
 
 def slot_index(rows: Tensor, start: Tensor, end: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -43,6 +46,7 @@ def _cache_locs(
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT
+    capabilities = PlatformCapabilities(graph_capture=RECORDS_GRAPHS)
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         if server_args.device != "cpu":
@@ -58,6 +62,16 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def get_speculative_cache_locs_fn(self) -> Callable[..., Tensor]:
         return _cache_locs
+
+    def get_graph_runner_cls(self) -> Callable[[Any], Any]:
+        from sglang_hspark.cpu.graphs import build_runner
+
+        return build_runner
+
+    def get_full_graph_backend_cls(self) -> type:
+        from sglang_hspark.cpu.graphs import RecordingBackend
+
+        return RecordingBackend
 
     def is_pin_memory_available(self, device: Any = None) -> bool:
         return False

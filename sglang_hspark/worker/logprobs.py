@@ -1,42 +1,66 @@
-"""Logprobs of the gained tokens, in the [batch, width] layout that the scheduler reads.
+"""Logprobs of the verdicts, in the [batch, width] layout that the scheduler reads.
 
-Only the few values asked for are spread out to that layout, never the whole vocabulary.
+A request gains a prefix of its verdicts. Only the few values asked for are spread out to that
+layout, never the whole vocabulary.
 """
+
+from typing import Any
 
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.utils.common import async_d2h, async_h2d
+from torch import Tensor
 
-from hspark_kernels.accept import Gains
-from sglang_hspark.policy.policy import Proposal
-from sglang_hspark.worker.verify import Verified
+from hspark_kernels.pack import Rows
 
 
-def attach_logprobs(
-    batch: ScheduleBatch, verified: Verified, proposal: Proposal, gains: Gains
-) -> None:
-    output, logits = verified.output, verified.output.next_token_logits
-    if not envs.SGLANG_RETURN_ORIGINAL_LOGPROB.get():
-        logits = logits / batch.sampling_info.temperatures[verified.request]
-    logprobs = logits.log_softmax(-1).clamp_(min=torch.finfo(logits.dtype).min)
-    width = gains.tokens.shape[1]
-    rows = proposal.slots.start[:, None] + torch.arange(width, device=logits.device)
-    rows = rows.clamp_(max=len(logits) - 1)
-    output.next_token_logprobs = logprobs[rows, gains.tokens]
+class Logprobs:
+    """Is shown a tier's rows in order, some at a time."""
 
-    # The scheduler wants a tensor a token, and would copy each to the host by itself. So we copy
-    # them whole, ahead of the event that it waits on, and hand it views.
-    if any(counts := batch.top_logprobs_nums or []):
-        output.next_token_top_logprobs_val, output.next_token_top_logprobs_idx = (
-            [row for own, count in zip(top, counts, strict=True) for row in own[:, :count]]
-            for top in (async_d2h(part[rows]) for part in logprobs.topk(max(counts)))
-        )
-    if any(ids is not None for ids in batch.token_ids_logprobs or []):
-        output.next_token_token_ids_logprobs_val = []
-        output.next_token_token_ids_logprobs_idx = []
-        for own, ids in zip(rows, batch.token_ids_logprobs, strict=True):
-            columns = async_h2d(ids or [], dtype=torch.int64, device=logits.device)
-            values = async_d2h(logprobs[own[:, None], columns])
-            output.next_token_token_ids_logprobs_val += list(values)
-            output.next_token_token_ids_logprobs_idx += [ids] * width
+    def __init__(self, batch: ScheduleBatch, start: Tensor, width: int) -> None:
+        self._batch, self._seen = batch, 0
+        self._rows = start[:, None] + torch.arange(width, device=start.device)
+        self._counts = batch.top_logprobs_nums or [0]
+        self._parts: list[tuple[Tensor, ...]] = []
+        self._ids = [
+            async_h2d(ids or [], dtype=torch.int64, device=start.device)
+            for ids in batch.token_ids_logprobs
+        ] if any(ids is not None for ids in batch.token_ids_logprobs or []) else []  # fmt: skip
+        self._of_ids = [ids.new_zeros(width, len(ids), dtype=torch.float32) for ids in self._ids]
+
+    def note(self, logits: Tensor, rows: Rows, verdicts: Tensor) -> None:
+        if not envs.SGLANG_RETURN_ORIGINAL_LOGPROB.get():
+            logits = logits / self._batch.sampling_info.temperatures[rows.request]
+        logprobs = logits.log_softmax(-1).clamp_(min=torch.finfo(logits.dtype).min)
+        chosen = logprobs.gather(1, verdicts[:, None])[:, 0]
+        self._parts.append((chosen, *logprobs.topk(max(self._counts))))
+        # A row that has yet to come gets a wrong value now, and the right one then.
+        here = self._rows[..., None] - self._seen
+        for own, ids, values in zip(here, self._ids, self._of_ids, strict=False):
+            found = logprobs[own.clamp(0, len(logits) - 1), ids]
+            torch.where(own >= 0, found, values, out=values)
+        self._seen += len(logits)
+
+    def attach(self, output: Any) -> None:
+        rows = self._rows.clamp(max=self._seen - 1)
+        chosen, *tops = (torch.cat(part)[rows] for part in zip(*self._parts, strict=True))
+        output.next_token_logprobs = chosen
+        # The scheduler wants a tensor a token, and would copy each to the host by itself. So we
+        # copy them whole, ahead of the event that it waits on, and hand it views.
+        if any(self._counts):
+            output.next_token_top_logprobs_val, output.next_token_top_logprobs_idx = (
+                [
+                    row
+                    for own, count in zip(top, self._counts, strict=True)
+                    for row in own[:, :count]
+                ]
+                for top in map(async_d2h, tops)
+            )
+        if self._ids:
+            output.next_token_token_ids_logprobs_val = [
+                row for values in self._of_ids for row in async_d2h(values)
+            ]
+            output.next_token_token_ids_logprobs_idx = [
+                ids for ids in self._batch.token_ids_logprobs for _ in range(rows.shape[1])
+            ]

@@ -1,77 +1,82 @@
 """From the target's logits to a verdict a row: the token that plain decoding would give there."""
 
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.layers import sampler
-from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.runtime_context import get_exec
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.utils.async_probe import sanitize_nan_logits
 from torch import Tensor
 
-from hspark_kernels.allocate import Slots
-from hspark_kernels.common import History
-from hspark_kernels.draw import draw
-from sglang_hspark.policy.policy import Proposal
-from sglang_hspark.worker.penalties import apply_penalties
-from sglang_hspark.worker.verify import Verified
+from hspark_kernels.draw import COINS, draw
+from hspark_kernels.pack import Rows
+
+
+class Mode(Enum):
+    """The most that a request in the batch asks for. Each has its own graphs."""
+
+    GREEDY = auto()
+    TEMPERATURE = auto()
+    TOP_K_P = auto()  # a greedy request among sampled ones has a top-k of 1
+    MIN_P = auto()
+
+    @classmethod
+    def of(cls, info: Any) -> "Mode":
+        if info.is_all_greedy:
+            return cls.GREEDY
+        if info.need_min_p_sampling:
+            return cls.MIN_P
+        filters = info.need_top_k_sampling or info.need_top_p_sampling
+        return cls.TOP_K_P if filters else cls.TEMPERATURE
+
+
+class Settings(NamedTuple):
+    """The tensors are [batch]."""
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    most_kept: int | None = None  # the highest top-k, which a graph cannot know
+
+    @classmethod
+    def of(cls, info: Any) -> "Settings":
+        return cls(
+            info.temperatures.flatten(), info.top_ks, info.top_ps, info.min_ps, info.max_top_k
+        )
 
 
 def verdicts_for(
-    batch: ScheduleBatch, verified: Verified, block: Any, proposal: Proposal, history: History
+    logits: Tensor, rows: Rows, mode: Mode, settings: Settings, drafter: Tensor | None
 ) -> Tensor:
-    """int64 [tier], for DSpark's `block`. Leaves the logits as the sampler would have seen them."""
-    info, logits = batch.sampling_info, verified.output.next_token_logits
-    if info.acc_additive_penalties is not None:
-        apply_penalties(batch, verified, proposal, history)
-    if info.logit_bias is not None:
-        logits += info.logit_bias[verified.request]
+    """int64 [rows]. `drafter` is DSpark's logits [batch, gamma, vocab], if it sampled."""
     sanitize_nan_logits(logits, "HYBRID_SPARK: next_token_logits")
-    if info.is_all_greedy:
+    if mode is Mode.GREEDY:
         return logits.argmax(-1)
-
-    chains = proposal.chains
-    if block.greedy_draft:
-        graft = torch.zeros_like(chains.graft)
-        drafter = logits.new_zeros(len(graft), 1, logits.shape[1])
-    else:
-        graft = chains.graft
-        drafter = (block.corrected_logits.float() / block.temperatures[:, None, None]).softmax(-1)
-    drawn = sample(logits, info, verified.request, drafter, chains.tokens, graft, proposal.slots)
-    if info.is_any_greedy:
-        return torch.where(block.greedy_mask[verified.request], logits.argmax(-1), drawn)
-    return drawn
+    if drafter is None:
+        drafter = logits.new_empty(len(settings.top_k), 1, logits.shape[1])  # no row reads it
+    coins = torch.rand(len(logits), COINS.value, dtype=torch.float32, device=logits.device)
+    if mode is Mode.TEMPERATURE:
+        return draw(logits, drafter, settings.temperature, rows, coins)
+    temperature, top_k, top_p, min_p = (setting[rows.request] for setting in settings[:-1])
+    own = Settings(temperature, top_k, top_p, min_p, settings.most_kept)
+    kept = _support((logits / own.temperature[:, None]).softmax(-1), own, mode)
+    drawn = draw(logits.where(kept, -torch.inf), drafter, settings.temperature, rows, coins)
+    return torch.where(own.top_k <= 1, logits.argmax(-1), drawn)
 
 
-def sample(
-    logits: Tensor,
-    info: SamplingBatchInfo,
-    request: Tensor,
-    drafter: Tensor,
-    tokens: Tensor,
-    graft: Tensor,
-    slots: Slots,
-) -> Tensor:
-    """`draw`, from each row's distribution under the sampling options of its `request`."""
-    target = (logits / info.temperatures[request]).softmax(-1)
-    if info.need_top_k_sampling or info.need_top_p_sampling or info.need_min_p_sampling:
-        target *= _support(target, info, request)
-        target /= target.sum(-1, keepdim=True)
-    coins = torch.rand(len(logits), 2, dtype=torch.float32, device=logits.device)
-    return draw(target, drafter, tokens, graft, slots, coins)
-
-
-def _support(probs: Tensor, info: SamplingBatchInfo, request: Tensor) -> Tensor:
+def _support(probs: Tensor, own: Settings, mode: Mode) -> Tensor:
     """The tokens that top-k, top-p and min-p leave, as the configured sampling backend has it."""
-    top_k, top_p = info.top_ks[request], info.top_ps[request]
-    kept = probs >= probs.amax(-1, keepdim=True) * info.min_ps[request, None]
     if get_exec().kernel.sampling_backend == "flashinfer":
-        best = sampler.top_k_renorm_prob(probs, top_k)
-        nucleus = sampler.top_p_renorm_prob(best if info.need_min_p_sampling else probs, top_p)
-        return kept & (best > 0) & (nucleus > 0)
-    vocab = probs.shape[1]
-    ranked, ids = probs.topk(min(info.max_top_k or vocab, vocab))
-    rank = torch.arange(ranked.shape[1], device=probs.device)
-    inside = (rank < top_k[:, None]) & (ranked.cumsum(-1) - ranked <= top_p[:, None])
-    return kept & torch.zeros_like(kept).scatter_(1, ids, inside)
+        best = sampler.top_k_renorm_prob(probs, own.top_k)
+        nucleus = sampler.top_p_renorm_prob(best if mode is Mode.MIN_P else probs, own.top_p)
+        kept = (best > 0) & (nucleus > 0)
+    else:
+        ranked, ids = probs.topk(min(own.most_kept or probs.shape[1], probs.shape[1]))
+        rank = torch.arange(ranked.shape[1], device=probs.device)
+        inside = (rank < own.top_k[:, None]) & (ranked.cumsum(-1) - ranked <= own.top_p[:, None])
+        kept = torch.zeros_like(probs, dtype=torch.bool).scatter_(1, ids, inside)
+    if mode is Mode.MIN_P:
+        kept &= probs >= probs.amax(-1, keepdim=True) * own.min_p[:, None]
+    return kept

@@ -1,13 +1,14 @@
 """Times whole decode steps at start-up, on requests that exist for nothing else.
 
-They all sit in row 0 of the request pool and write to slot 0 of the KV pool, which SGLang keeps
-for padding. Their history is one token repeated, so there is always a copy to fill the tier.
+Their rows of the slot table are still zeros, so they write to slot 0 of the KV pool, which SGLang
+keeps for padding. Their history is one token repeated, so there is always a copy to fill the tier.
 """
 
 import time
 from array import array
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -18,13 +19,13 @@ from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draf
 
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.cost.measure import measure_curve
-from sglang_hspark.policy.policy import Policy, Shape
 
 if TYPE_CHECKING:
     from sglang_hspark.worker.worker import HybridSparkWorker
 
 CONTEXT = 256
-_ANY_CURVE = CostCurve(base_ms=1, verify_tokens=[0, 1], verify_ms=[0, 0])  # the tier is dictated
+CPU_ROWS = 256  # wider steps would take seconds each
+GPU_STEPS = 4
 
 
 def _batch(worker: "HybridSparkWorker", size: int, context: int) -> ScheduleBatch:
@@ -40,7 +41,7 @@ def _batch(worker: "HybridSparkWorker", size: int, context: int) -> ScheduleBatc
     )
     zeros = torch.zeros(size, dtype=torch.int64, device=worker.device)
     batch.forward_mode = ForwardMode.DECODE
-    batch.req_pool_indices, batch.seq_lens = zeros, zeros + context
+    batch.req_pool_indices, batch.seq_lens = (zeros + 1).cumsum(0), zeros + context
     batch.sampling_info = SamplingBatchInfo.from_schedule_batch(
         batch, runner.model_config.vocab_size
     )
@@ -50,22 +51,28 @@ def _batch(worker: "HybridSparkWorker", size: int, context: int) -> ScheduleBatc
     return batch
 
 
-def time_steps(worker: "HybridSparkWorker", shape: Shape) -> CostCurve:
+def time_steps(worker: "HybridSparkWorker") -> CostCurve:
     """Rank 0's curve, on every rank."""
-    device = torch.device(worker.device)
+    policy, device = worker.policy, torch.device(worker.device)
     synchronize = torch.get_device_module(device).synchronize
     synchronize()  # the pools were filled on another stream
+    shape, most_requests = policy.shape, worker.model_runner.max_running_requests
     context = min(CONTEXT, shape.context // 2)
-    policy = Policy(shape._replace(pool=1), _ANY_CURVE, device)
+    # On a GPU the host prepares a step while the last one runs, so a few go back to back.
+    steps, widest = (1, CPU_ROWS) if device.type == "cpu" else (GPU_STEPS, shape.row_cap)
 
     def time_step(requests: int, tier: int) -> float:
-        batch = _batch(worker, requests, context)
-        policy.admit(0, [0] * context, batch.spec_info.bonus_tokens[0], shape.context)
+        batches = [_batch(worker, requests, context) for _ in range(steps)]
+        rows = range(1, requests + 1)
+        for row in rows:
+            policy.admit(row, [0] * context, batches[0].spec_info.bonus_tokens[0], shape.context)
         synchronize()
         start = time.perf_counter()
-        worker.step(policy, policy.plan([0] * requests, tier), batch)
+        for batch in batches:
+            worker.step(policy.plan(rows, tier), batch)
         synchronize()
-        return 1e3 * (time.perf_counter() - start)
+        return 1e3 * (time.perf_counter() - start) / steps
 
-    curve = measure_curve(time_step, worker.width, worker.model_runner.max_running_requests)
+    tiers = worker.tiers if worker.verifies_in_graphs else np.arange(1, shape.row_cap + 1)
+    curve = measure_curve(time_step, tiers[tiers <= widest], worker.width, most_requests)
     return get_parallel().tp_group.broadcast_object(curve, src=0)

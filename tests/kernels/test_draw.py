@@ -3,57 +3,68 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hspark_kernels.allocate import Slots, allocate_torch
 from hspark_kernels.draw import draw_torch, draw_triton
+from hspark_kernels.pack import Rows
 from support.kernels import both
 
 P, Q = [0.5, 0.0, 0.25, 0.25], [0.25, 0.25, 0.5, 0.0]
 
 
-def first_verdict(token, sampled, coins, p=P, q=Q):
-    slots = Slots(*torch.tensor([[1], [0]], dtype=torch.int32))
-    graft = torch.tensor([sampled], dtype=torch.int32)
-    args = torch.tensor([p, p]), torch.tensor([[q]]), torch.tensor([[token]]), graft, slots
-    return both(draw_triton, draw_torch, *args, torch.tensor([coins, coins]))[0].item()
+def draw(target, drafter, temperature, request, offset, sample, coins):
+    rows = Rows(request, request, request, request, offset, sample)
+    return both(draw_triton, draw_torch, target, drafter, temperature, rows, coins)
 
 
-@given(st.integers(0, 2**32), st.sampled_from([2, 5, 4096, 9001]), st.integers(0, 12))
-def test_every_verdict_is_a_token_that_the_target_allows(seed, vocab, budget):
+def verdict(sample, coins, p=P, q=Q, stride=1):
+    """Token t of `p` and `q` is token t x `stride` of the vocabulary."""
+    logits = torch.full((2, 1 + 3 * stride), -torch.inf)
+    logits[:, ::stride] = torch.tensor([p, q]).log() / 2
+    first, sample = torch.tensor([0]), torch.tensor([sample * stride])
+    args = logits[:1], logits[None, 1:], torch.tensor([0.5]), first, first, sample
+    return draw(*args, torch.tensor([[coins[0], coins[1], coins[1]]])).item() / stride
+
+
+@given(
+    st.integers(0, 2**32),
+    st.sampled_from([2, 5, 4096, 9001]),
+    st.sampled_from([torch.float32, torch.float16]),
+)
+def test_every_verdict_is_a_token_that_the_target_allows(seed, vocab, dtype):
     torch.manual_seed(seed)
-    batch, gamma, chain = 3, 2, 5
-    logits = 4 * torch.randn(batch + budget, vocab)
-    target = logits.where(logits >= logits.median(-1, True).values, -torch.inf).softmax(-1)
-    drafter = torch.randn(batch, gamma, vocab).softmax(-1)
-    size = torch.tensor([batch, batch + budget])
-    slots = allocate_torch((torch.rand(batch, chain) < 0.8).float().cumprod(-1), size)
-    tokens, graft = torch.randint(vocab, (batch, chain)), torch.randint(gamma + 1, (batch,)).int()
-    coins = torch.rand(batch + budget, 2)
-    verdicts = both(draw_triton, draw_torch, target, drafter, tokens, graft, slots, coins)
-    used = batch + slots.granted.sum()
-    assert (target.gather(1, verdicts[:, None])[:used] > 0).all()
+    tier, batch, gamma = 8, 3, 2
+    logits = 4 * torch.randn(tier, vocab)
+    target = logits.where(logits >= logits.median(-1, True).values, -torch.inf).to(dtype)
+    drafter = torch.randn(batch, gamma, vocab).to(dtype)
+    request, offset = torch.randint(batch, (tier,)), torch.randint(2 * gamma, (tier,))
+    sample = torch.randint(vocab, (tier,)).where(offset < gamma, -1)
+    temperature = torch.tensor([1e-6, 0.7, 3.0])
+    verdicts = draw(target, drafter, temperature, request, offset, sample, torch.rand(tier, 3))
+    assert target.gather(1, verdicts[:, None]).isfinite().all()
 
 
+@pytest.mark.parametrize("stride", [1, 4096], ids=["across lanes", "within a lane"])
 @pytest.mark.parametrize("sampled", [True, False])
-def test_verdicts_have_the_targets_distribution(sampled):
+def test_verdicts_have_the_targets_distribution(sampled, stride):
     """Every probability is a multiple of 1/4, so coins on a grid of quarters are exact."""
     grid = [1 / 8, 3 / 8, 5 / 8, 7 / 8]
     mass = [0.0] * 4
     for token, chance in enumerate(Q[:3]):
         for keep in grid:
             for point in grid:
-                mass[first_verdict(token, sampled, [keep, point])] += chance / 16
+                drawn = verdict(token if sampled else -1, [keep, point], stride=stride)
+                mass[int(drawn)] += chance / 16
     assert mass == P
 
 
 def test_a_sampled_token_that_the_target_likes_more_is_always_kept():
-    assert first_verdict(0, True, [0.999, 0.999]) == 0
+    assert verdict(0, [0.999, 0.999]) == 0
 
 
 @pytest.mark.parametrize(("point", "token"), [(0.0, 1), (1 - 2**-24, 2)])
 def test_the_extreme_coins_draw_no_forbidden_token(point, token):
-    assert first_verdict(0, False, [0.0, point], p=[0.0, 0.3, 0.7, 0.0]) == token
+    assert verdict(-1, [0.0, point], p=[0.0, 0.3, 0.7, 0.0]) == token
 
 
 @pytest.mark.parametrize(("point", "token"), [(0.4, 0), (0.6, 2), (0.9, 3)])
 def test_a_drafter_that_gave_nan_is_ignored(point, token):
-    assert first_verdict(0, True, [0.0, point], q=[torch.nan] * 4) == token
+    assert verdict(0, [0.0, point], q=[torch.nan] * 4) == token

@@ -56,7 +56,6 @@ def test_stock_dspark_keeps_its_window_after_ours_has_resolved(launch):
     launch()
     cfg = resolving_view(launch("--enable-custom-logit-processor", algorithm="DSPARK"))
     assert cfg.speculative_num_draft_tokens == 8
-    assert cfg.cuda_graph_backend_decode is None
 
 
 def test_a_flag_beats_its_variable(launch, tmp_path, monkeypatch):
@@ -137,14 +136,11 @@ def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
         "--enable-deterministic-inference",
         "--pp-size 2",
         "--moe-a2a-backend deepep",
-        "--max-running-requests 1025",
         "--tokenizer-worker-num 2",
         "--disaggregation-mode decode",
         "--speculative-use-block-verification",
         "--speculative-num-draft-tokens 8",
         "--speculative-dspark-sps-table-path table.json",
-        "--cuda-graph-backend-decode full",
-        '--cuda-graph-config {"decode":{"backend":"full"}}',
         "--attention-backend torch_native",
         "--speculative-hspark-max-chain 256",
         "--speculative-hspark-max-chain many",

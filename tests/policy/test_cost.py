@@ -49,10 +49,13 @@ def test_a_bad_curve_is_refused_with_the_cause(tmp_path, change, cause):
         load(tmp_path, json.dumps(STORED | change))
 
 
+TIERS = np.arange(1, 257)
+
+
 @pytest.mark.parametrize("width", [8, 128])
 def test_measuring_recovers_the_cost_through_a_stall(width):
     stalls = iter([900, 0, 0, 0, 0, 0, 0, 1000] + [0] * 99)
-    curve = measure_curve(lambda n, tier: 20 + 2 * n + tier / 2 + next(stalls), width, 48)
+    curve = measure_curve(lambda n, tier: 20 + 2 * n + tier / 2 + next(stalls), TIERS, width, 48)
     assert curve.step_ms(np.array([8, 100, 1000]), 5, 0) == pytest.approx([34, 80, 530])
 
 
@@ -63,4 +66,6 @@ def test_measuring_times_only_steps_that_can_occur(width, most):
         assert tier <= requests * width
         return 10 + tier
 
-    assert measure_curve(time_step, width, most).step_ms(np.array([20]), 1, 0) == pytest.approx(30)
+    assert measure_curve(time_step, TIERS, width, most).step_ms(
+        np.array([20]), 1, 0
+    ) == pytest.approx(30)

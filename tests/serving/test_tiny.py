@@ -7,15 +7,16 @@ import pytest
 import torch
 
 from sglang_hspark.cli.server import ServerError
-from support.live import CHEAP_ROWS, WAYS_IN, live_tiny, together
+from support.live import CHEAP_ROWS, FEW_GRAPHS, GRAPHS_A_STEP, WAYS_IN, live_tiny, together
 from support.sampling import assert_sampled_from_target
 from support.tiny import CONTEXT, END
 
 
-@pytest.fixture(scope="module")
-def server(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("server")
-    with live_tiny(folder, tiny, "--chunked-prefill-size", 128, curve=CHEAP_ROWS) as server:
+@pytest.fixture(scope="module", params=["eager", "graphs"])
+def server(request, tiny, tmp_path_factory):
+    folder, graphs = tmp_path_factory.mktemp("server"), request.param == "graphs"
+    flags = "--chunked-prefill-size", 128, *FEW_GRAPHS
+    with live_tiny(folder, tiny, *flags, curve=CHEAP_ROWS, graphs=graphs) as server:
         yield server
 
 
@@ -30,6 +31,7 @@ def test_the_output_is_that_of_transformers(server, reference, prompts, path, st
     with server.steps() as steps:
         server.assert_exact(reference, prompts, 150, path, stream, alone)
     assert max(max(step["gained"]) for step in steps) > 16
+    assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP * server.graphs}
     assert alone or any(len(set(step["rows"])) > 1 for step in steps)
 
 
@@ -71,6 +73,7 @@ def test_no_step_reads_a_current_device_value(server, ids):
         "policy._relay._under_way[-1][1][0].numpy()",  # one step old
     ],
 )
+@pytest.mark.parametrize("server", ["eager"], indirect=True)
 def test_a_planted_host_read_is_caught(server, ids, read):
     server.generate(ids, 3)
     (server.folder / "plant").write_text(read)
@@ -80,6 +83,7 @@ def test_a_planted_host_read_is_caught(server, ids, read):
     assert any("<string>" in found for found in steps[-1]["host_reads"])
 
 
+@pytest.mark.parametrize("server", ["eager"], indirect=True)
 def test_nan_confidences_change_no_token(server, reference, prompts):
     (server.folder / "plant").write_text("confidence.fill_(float('nan'))")
     try:

@@ -12,8 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sglang_hspark.cli.server import serve
 
+DTYPE = "float16" if torch.cuda.is_available() else "float32"
 # Rows cost next to nothing, so chains are long whatever the machine.
 CHEAP_ROWS = {"base_ms": 10, "verify_tokens": [0, 256], "verify_ms": [0, 2]}
+FEW_GRAPHS = "--max-running-requests", 6, "--cuda-graph-bs-decode", 1, 2, 6
+GRAPHS_A_STEP = 5  # draft, select, verify, judge, commit
 WAYS_IN = [(path, stream) for path in ("generate", "chat") for stream in (False, True)]
 
 
@@ -28,8 +31,8 @@ def together(function, items):
 
 
 class Live:
-    def __init__(self, server, folder):
-        self.server, self.folder = server, folder
+    def __init__(self, server, folder, graphs):
+        self.server, self.folder, self.graphs = server, folder, graphs
 
     def generate(self, ids, tokens, request=None, **sampling):
         sampling = {"temperature": 0, "max_new_tokens": tokens, **sampling}
@@ -71,15 +74,15 @@ class Live:
 
 
 @contextmanager
-def live(folder, model, *flags, curve=None, watched=True, **env):
-    flags = ["--model-path", str(model), "--dtype", "float32", "--random-seed", "0", *flags]
+def live(folder, model, *flags, curve=None, watched=True, graphs=False, **env):
+    flags = ["--model-path", str(model), "--dtype", DTYPE, "--random-seed", "0", *flags]
     if curve:
         (folder / "curve.json").write_text(json.dumps(curve))
         flags += ["--speculative-hspark-cost-curve", folder / "curve.json"]
     options = {"launcher": [Path(__file__).with_name("watched_server.py")]} if watched else {}
-    env = clean_env(WATCH=str(folder), **env)
+    env = clean_env(WATCH=str(folder), HSPARK_CPU_GRAPHS=str(int(graphs)), **env)
     with serve(list(map(str, flags)), folder / "server.log", env=env, **options) as server:
-        yield Live(server, folder)
+        yield Live(server, folder, graphs)
 
 
 def live_tiny(folder, tiny, *flags, algorithm="HYBRID_SPARK", **options):

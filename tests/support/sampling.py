@@ -4,9 +4,10 @@ import torch
 from scipy.stats import kstest
 
 
-def assert_sampled_from_target(live, reference, prompts, sampling, tokens=100):
+def assert_sampled_from_target(live, reference, prompts, sampling, tokens=100, slack=0):
     """Each token's place in the target's distribution, spread over its own mass, is uniform
-    just when it was drawn from that distribution."""
+    just when it was drawn from that distribution. Rounding may let in a logit that is `slack`
+    below the filters' cut."""
     inputs = [reference.encode(prompt) for prompt in prompts] * 8
     options = {"max_new_tokens": tokens, "ignore_eos": True, **sampling}
     replies = live.server.post("/generate", input_ids=inputs, sampling_params=options).json()
@@ -19,7 +20,8 @@ def assert_sampled_from_target(live, reference, prompts, sampling, tokens=100):
         kept &= ranked >= ranked[:, :1] * sampling.get("min_p", 0)
         ranked = ranked * kept / (ranked * kept).sum(-1, keepdim=True)
         drawn = order == torch.tensor(reply["output_ids"])[:, None]
-        assert kept[drawn].all()
+        logits = logits.gather(1, order)
+        assert (logits[drawn] >= logits.where(kept, torch.inf).amin(-1) - slack).all()
         places += ranked.cumsum(-1)[drawn] - ranked[drawn] * torch.rand(tokens, generator=spread)
     # The server's draws depend on how requests met in batches, so the bar leaves room for chance.
     assert kstest(torch.stack(places), "uniform").pvalue > 1e-5

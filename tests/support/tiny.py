@@ -15,7 +15,7 @@ END, MASK = 256, 257
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 
 
-def _model(layers):
+def _model(layers, head_size):
     config = Qwen3Config(
         vocab_size=VOCAB,
         hidden_size=WIDTH,
@@ -23,7 +23,7 @@ def _model(layers):
         num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,
-        head_dim=16,
+        head_dim=head_size,
         max_position_embeddings=CONTEXT,
         initializer_range=0.05,
         tie_word_embeddings=False,
@@ -44,9 +44,9 @@ def _tokenizer():
 
 
 @torch.no_grad()
-def build(folder):
+def build(folder, head_size=16):
     torch.manual_seed(0)
-    tokenizer, target = _tokenizer(), _model(layers=3)
+    tokenizer, target = _tokenizer(), _model(3, head_size)
     target.model.embed_tokens.weight.normal_(0, 1.0)
     target.lm_head.weight.normal_(0, 0.4)
     # It writes printable ASCII only, so that its text can be compared as well as its ids.
@@ -55,7 +55,7 @@ def build(folder):
     target.save_pretrained(folder / "target")
     tokenizer.save_pretrained(folder / "target")
 
-    drafter = _model(layers=1)
+    drafter = _model(1, head_size)
     weights = drafter.model.state_dict()
     del weights["embed_tokens.weight"]
     bigrams = target(torch.arange(VOCAB)[:, None]).logits[:, 0]

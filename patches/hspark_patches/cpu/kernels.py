@@ -12,7 +12,9 @@ from torch import Tensor
 
 from hspark_kernels.accept import settle_torch
 from hspark_kernels.allocate import Slots
-from hspark_kernels.draw import sample_torch
+from hspark_kernels.common import NO_TOKEN
+from hspark_kernels.draw import COLDEST_DRAFT, sample_torch
+from hspark_kernels.pack import Rows
 from hspark_patches.hooks import Hook
 from sglang_hspark.cpu.platform import slot_index
 
@@ -35,14 +37,18 @@ def _accept_sampled(
     **_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Stock DSPARK's sampled acceptance: ours, on chains with no copy, at a fixed stride."""
-    from sglang_hspark.worker.sampling import sample
+    from sglang_hspark.worker.sampling import Mode, Settings, verdicts_for
 
     (batch, width), tokens = candidates.shape, candidates[:, 1:].contiguous()
-    whole = torch.full((batch,), width - 1, dtype=torch.int32)
-    granted = whole if cutoff_verify_lens is None else cutoff_verify_lens.int() - 1
+    lengths = torch.full((batch,), width) if cutoff_verify_lens is None else cutoff_verify_lens
+    granted = lengths.int() - 1
     slots = Slots(granted, torch.arange(batch, dtype=torch.int32) * width)
-    request = torch.arange(batch * width) // width
-    verdicts = sample(target_logits, sampling_info, request, draft_probs, tokens, whole, slots)
+    row = torch.arange(batch * width)
+    request, offset = row // width, row % width
+    sample = candidates.flatten().roll(-1).where(offset < granted[request], NO_TOKEN.value)
+    rows, settings = Rows(row, row, row, request, offset, sample), Settings.of(sampling_info)
+    drafter = draft_probs.log() * settings.temperature.clamp(min=COLDEST_DRAFT.value)[:, None, None]
+    verdicts = verdicts_for(target_logits, rows, Mode.of(sampling_info), settings, drafter)
     gains = settle_torch(tokens, slots, verdicts)
     return gains.length - 1, gains.anchor, torch.zeros_like(granted)
 

@@ -15,7 +15,7 @@ from sglang.srt.layers.attention.attention_registry import register_attention_ba
 from sglang.srt.runtime_context import get_parallel
 
 from hspark_patches.hooks import Hook
-from sglang_hspark.cpu.platform import ATTENTION_BACKEND
+from sglang_hspark.cpu.platform import ATTENTION_BACKEND, RECORDS_GRAPHS
 
 choices.add_attention_backend_choices([ATTENTION_BACKEND])
 choices.add_draft_attention_backend_choices([ATTENTION_BACKEND])
@@ -38,6 +38,7 @@ def _defaults(server_args: Any) -> None:
         device="cpu",
         attention_backend=cfg.attention_backend or ATTENTION_BACKEND,
         cuda_graph_backend_prefill="disabled",
+        cuda_graph_backend_decode=cfg.cuda_graph_backend_decode if RECORDS_GRAPHS else "disabled",
         disable_hybrid_swa_memory=True,  # our attention knows one table of slots
     )
 

@@ -1,0 +1,139 @@
+"""Packing: the granted chains, end to end, as the rows that the target verifies.
+
+Padding rows read as request 0's anchor, but hold token 0 and write to KV slot 0, which SGLang
+keeps for padding. The outputs are given, since the verify graphs read them by address.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hspark_kernels.allocate import Slots
+from hspark_kernels.common import NO_TOKEN, dispatch
+
+TAIL = tl.constexpr(256)
+
+
+class Rows(NamedTuple):
+    """int64 [tier] each."""
+
+    token: Tensor  # the row's input: the anchor, or the chain's token before `offset`
+    position: Tensor
+    slot: Tensor  # in the KV pool
+    request: Tensor
+    offset: Tensor  # chain tokens that the row has seen
+    sample: Tensor  # the token that it tests, if DSpark sampled that one, else NO_TOKEN
+
+
+class Extents(NamedTuple):
+    """For a batch or more. Past the batch, requests have no rows."""
+
+    length: Tensor  # int32 [n]
+    start: Tensor  # int32 [n + 1]
+
+
+class Places(NamedTuple):
+    """Where the requests stand in SGLang's tables."""
+
+    table: Tensor  # int32 [pool, context]; each position's KV slot
+    row: Tensor  # int64 [batch]
+    before: Tensor  # int64 [batch]; the anchor's position
+    anchor: Tensor  # int64 [batch], of any stride
+
+
+def pack_torch(
+    rows: Rows, extents: Extents, places: Places, tokens: Tensor, sampled: Tensor, slots: Slots
+) -> None:
+    """Fills `rows` and `extents`. The first `sampled` [batch] of `tokens` were sampled."""
+    extents.length.copy_(F.pad(slots.granted + 1, (0, len(extents.length) - len(tokens))))
+    extents.start.copy_(F.pad(extents.length.cumsum(0), (1, 0)))
+    row = torch.arange(len(rows.token), device=tokens.device, dtype=torch.int32)
+    real = row < extents.start[-1]
+    request = (torch.searchsorted(slots.start, row, right=True) - 1) * real
+    offset = (row - slots.start[request]) * real
+    text = torch.cat([places.anchor[:, None], tokens, tokens[:, :1]], dim=1)
+    position = (places.before[request] + offset) * real
+    slot = places.table[places.row[request], position] * real
+    tests = real & (offset < slots.granted.minimum(sampled)[request])
+    sample = torch.where(tests, text[request, offset + 1], NO_TOKEN.value)
+    fields = text[request, offset] * real, position, slot, request, offset, sample
+    for out, field in zip(rows, fields, strict=True):
+        out.copy_(field)
+
+
+@triton.jit(do_not_specialize=["anchor_stride", "context", "tier", "extents"])
+def _pack(
+    out_tokens: tl.tensor,  # out, and the next seven: the fields of Rows and Extents
+    out_positions: tl.tensor,
+    out_slots: tl.tensor,
+    out_requests: tl.tensor,
+    out_offsets: tl.tensor,
+    out_samples: tl.tensor,
+    out_lengths: tl.tensor,
+    out_starts: tl.tensor,
+    table: tl.tensor,
+    pool_rows: tl.tensor,
+    befores: tl.tensor,
+    anchors: tl.tensor,
+    tokens: tl.tensor,
+    sampled: tl.tensor,
+    grants: tl.tensor,
+    starts: tl.tensor,
+    anchor_stride: int,
+    context: int,
+    tier: int,
+    extents: int,
+    CHAIN: tl.constexpr,
+    WIDTH_LANES: tl.constexpr,
+) -> None:
+    request, batch = tl.program_id(0), tl.num_programs(0)
+    granted, start = tl.load(grants + request), tl.load(starts + request)
+    used = tl.load(starts + batch - 1) + tl.load(grants + batch - 1) + 1
+    offset = tl.arange(0, WIDTH_LANES)
+    own, row, chain = offset <= granted, start + offset, tokens + request * CHAIN + offset
+    anchor = tl.load(anchors + request * anchor_stride)
+    token = tl.load(chain - 1, mask=own & (offset > 0), other=anchor)
+    tests = offset < tl.minimum(granted, tl.load(sampled + request))
+    sample = tl.load(chain, mask=tests, other=NO_TOKEN)
+    position = tl.load(befores + request) + offset
+    slot = tl.load(table + tl.load(pool_rows + request) * context + position, mask=own)
+    tl.store(out_tokens + row, token, mask=own)
+    tl.store(out_positions + row, position, mask=own)
+    tl.store(out_slots + row, slot, mask=own)
+    tl.store(out_requests + row, request, mask=own)
+    tl.store(out_offsets + row, offset, mask=own)
+    tl.store(out_samples + row, sample, mask=own)
+    tl.store(out_lengths + request, granted + 1)
+    tl.store(out_starts + request, start)
+
+    # The programs share out what lies past the last row and the last request.
+    for first in range(used + request * TAIL, tier, batch * TAIL):
+        spare = first + tl.arange(0, TAIL)
+        tl.store(out_tokens + spare, 0, mask=spare < tier)
+        tl.store(out_positions + spare, 0, mask=spare < tier)
+        tl.store(out_slots + spare, 0, mask=spare < tier)
+        tl.store(out_requests + spare, 0, mask=spare < tier)
+        tl.store(out_offsets + spare, 0, mask=spare < tier)
+        tl.store(out_samples + spare, NO_TOKEN, mask=spare < tier)
+    for first in range(batch + request * TAIL, extents + 1, batch * TAIL):
+        spare = first + tl.arange(0, TAIL)
+        tl.store(out_lengths + spare, 0, mask=spare < extents)
+        tl.store(out_starts + spare, used, mask=spare <= extents)
+
+
+def pack_triton(
+    rows: Rows, extents: Extents, places: Places, tokens: Tensor, sampled: Tensor, slots: Slots
+) -> None:
+    batch, chain = tokens.shape
+    _pack[(batch,)](
+        *rows, *extents, *places, tokens, sampled, *slots,
+        places.anchor.stride(0), places.table.stride(0), len(rows.token), len(extents.length),
+        chain, triton.next_power_of_2(chain + 1),
+    )  # fmt: skip
+
+
+pack = dispatch(pack_triton, pack_torch)

@@ -1,0 +1,1 @@
+"""Verification on FlashInfer, over chains whose lengths only the device knows."""

@@ -1,0 +1,112 @@
+"""SGLang's FlashInfer backend, with ragged verification for the target and the drafter.
+
+Prefill is stock. A verify pass is scheduled inside its graph, from lengths on the device.
+"""
+
+from typing import Any
+
+import torch
+import triton
+from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend, PrefillMetadata
+from sglang.srt.mem_cache.kv_loc_plan import IdSpaceKind
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+
+from sglang_hspark.attention.wrapper import Heads, RaggedAttention, workspace_bytes
+
+GATHER_PROGRAMS = 512  # that copy the KV slots, over all requests
+CHECKED = ([9000, 0, 70, 0], [5, 1, 2, 0]), ([*range(0, 6400, 100)], [1, 40, 0, 7] * 16)
+
+
+class RaggedFlashInferBackend(FlashInferAttnBackend):
+    supports_ragged_verify_graph = True
+    needs_cpu_seq_lens = False
+    zeroes_unused_rows = True
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__(runner, init_new_workspace=runner.init_new_workspace)
+        sizes = self.indices_updater_prefill
+        heads = Heads(
+            sizes.num_qo_heads, sizes.num_kv_heads, sizes.head_dim, runner.dtype, sizes.data_type
+        )
+        # In the order of SGLang's wrappers: the sliding window's first, if there is one.
+        window = runner.sliding_window_size
+        self.heads = [heads] if window is None else [heads._replace(window=window), heads]
+        table = self.req_to_token_pool.req_to_token
+        self._kv_slots = [table.new_zeros(table.numel()) for _ in self.heads]
+        self._workspace = self.workspace_buffer
+        self._attentions: dict[tuple[int, int], list[RaggedAttention]] = {}
+        self._window_writes = table.new_zeros(0, dtype=torch.int64)
+
+    def attentions(self, tier: int, slots: int) -> list[RaggedAttention]:
+        if (tier, slots) not in self._attentions:
+            needed = workspace_bytes(self.heads[0], tier, slots, self._workspace.device)
+            if needed > len(self._workspace):
+                self._workspace = self._workspace.new_empty(triton.next_power_of_2(needed))
+            self._attentions[tier, slots] = [
+                RaggedAttention(heads, tier, slots, self._workspace, kv_slots)
+                for heads, kv_slots in zip(self.heads, self._kv_slots, strict=True)
+            ]
+        return self._attentions[tier, slots]
+
+    def check(self) -> None:
+        """Raises AssertionError unless our plans are FlashInfer's, with and without a split."""
+        for before, count in CHECKED:
+            for attention in self.attentions(sum(count), len(count)):
+                attention.check(torch.tensor(before), torch.tensor(count))
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """Stock buffers take 5 bytes x rows x context, for passes that DSpark never makes."""
+        self._window_writes = self._window_writes.new_zeros(max_num_tokens)
+        self.cuda_graph_swa_out_cache_loc = self._window_writes
+
+    def init_forward_metadata(self, batch: ForwardBatch) -> None:
+        if not batch.forward_mode.is_target_verify():
+            return super().init_forward_metadata(batch)
+        attentions = self.attentions(len(batch.input_ids), triton.next_power_of_2(batch.batch_size))
+        self._use(attentions, self._writes_in_window(batch))
+        self._schedule(attentions, batch)
+
+    def init_forward_metadata_out_graph(
+        self, batch: ForwardBatch, in_capture: bool = False
+    ) -> None:
+        if not batch.forward_mode.is_target_verify():
+            return super().init_forward_metadata_out_graph(batch, in_capture)
+        static = None
+        if (writes := self._writes_in_window(batch)) is not None:
+            static = self._window_writes[: len(batch.input_ids)].zero_()
+            static[: len(writes)] = writes
+        if in_capture:
+            self._use(self.attentions(len(batch.input_ids), batch.batch_size), static)
+
+    def init_forward_metadata_in_graph(self, batch: ForwardBatch) -> None:
+        if batch.forward_mode.is_target_verify():
+            self._schedule(self.attentions(len(batch.input_ids), batch.batch_size), batch)
+
+    def _writes_in_window(self, batch: ForwardBatch) -> torch.Tensor | None:
+        """The rows' slots in the pool of the sliding-window layers, if those have their own."""
+        if not self.use_sliding_window_kv_pool:
+            return None
+        return self.kv_index_translator.write_ids(batch, IdSpaceKind.SLIDING_WINDOW)
+
+    def _use(self, attentions: list[RaggedAttention], writes: torch.Tensor | None) -> None:
+        wrappers = [attention.wrapper for attention in attentions]
+        self.forward_metadata = PrefillMetadata(wrappers, False, False, swa_out_cache_loc=writes)
+
+    def _schedule(self, attentions: list[RaggedAttention], batch: ForwardBatch) -> None:
+        size, layout = batch.batch_size, batch.spec_info.ragged_verify_layout
+        if layout is None:  # the drafter's block
+            count = torch.full_like(batch.seq_lens, len(batch.input_ids) // size)
+        else:
+            count = layout.verify_lens
+        for attention in attentions:
+            attention.schedule(batch.seq_lens, count)
+            own_pool = attention.heads.window >= 0 and self.use_sliding_window_kv_pool
+            self.kv_index_translator.pack_read_stream(
+                batch.kv_loc_plan,
+                req_pool_indices=batch.req_pool_indices,
+                seq_lens=attention.work.kv_length[:size],
+                indptr=attention.work.kv_start,
+                out=attention.kv_slots,
+                token_mapping=self._swa_kv_pool.full_to_swa_index_mapping if own_pool else None,
+                num_token_blocks=max(GATHER_PROGRAMS // size, 16),
+            )

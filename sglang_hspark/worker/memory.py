@@ -1,0 +1,34 @@
+"""What a step's rows cost in device memory, and so how many there may be."""
+
+from typing import Any
+
+import torch
+
+from sglang_hspark.policy.tiers import MOST_ROWS
+
+# Work that needs float32 copies of the logits takes this many rows at a time.
+ROWS_AT_ONCE = 256
+# Of what is free once the KV pool stands. The rest is for prefill and the drafter's graphs.
+SHARE_OF_FREE = 0.4
+
+
+def logits_dtype(model: Any, dtype: torch.dtype) -> torch.dtype:
+    """The model's `dtype`, where its head gives no finer logits: SGLang's float32 only pads."""
+    finer = ("final_logit_softcapping", "use_fp32_lm_head", "use_fp32_lm_head_output")
+    if any(getattr(module, name, None) for module in model.modules() for name in finer):
+        return torch.float32
+    return dtype
+
+
+def bytes_per_row(config: Any, dtype: torch.dtype, tapped_layers: int) -> int:
+    """Logits, the hidden states that the drafter reads, and one layer's activations."""
+    inner = getattr(config.hf_text_config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * config.hidden_size
+    activations = 3 * inner + (tapped_layers + 4) * config.hidden_size
+    return config.vocab_size * dtype.itemsize + activations * config.dtype.itemsize
+
+
+def row_cap(free_bytes: int, row_bytes: int, requests: int, width: int) -> int:
+    """The largest tier. Whatever the memory, it holds every anchor, and one whole chain."""
+    affordable = int(free_bytes * SHARE_OF_FREE) // row_bytes
+    return max(min(affordable, MOST_ROWS, requests * width), requests, width)

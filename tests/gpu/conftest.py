@@ -1,0 +1,10 @@
+"""Three layers, each needing none of the next: torch and Triton; FlashInfer; SGLang."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

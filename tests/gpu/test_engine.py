@@ -1,0 +1,106 @@
+"""The server on a GPU, on the tiny model in float16. Any wait for the device in a step ends it.
+
+Batches of other shapes round differently, so an output may leave plain decoding's at a near tie.
+Transformers, in float32, says whether it was one.
+"""
+
+import re
+from collections import Counter
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from support.live import CHEAP_ROWS, GRAPHS_A_STEP, live, live_tiny, together
+from support.sampling import assert_sampled_from_target
+
+NEAR_TIE = 0.03  # logits are near 10, where float16 moves in steps of 0.008
+TOKENS = 300
+SMALL = "--max-total-tokens", 30000, "--chunked-prefill-size", 128, "--mem-fraction-static", 0.5
+SETTINGS = {
+    "graphs": ("--attention-backend", "flashinfer"),
+    "eager": ("--attention-backend", "flashinfer", "--disable-cuda-graph"),
+    "pages, timed curve": ("--attention-backend", "flashinfer", "--page-size", 16),
+    "default attention": (),
+}
+
+pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
+
+
+@pytest.fixture(scope="module")
+def plain(tiny, tmp_path_factory, reference, prompts):
+    flags = *SMALL, *SETTINGS["eager"]
+    with live(tmp_path_factory.mktemp("plain"), tiny / "target", *flags) as server:
+        return [server.generate(reference.encode(p), TOKENS)["output_ids"] for p in prompts]
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def server(request, tiny, tmp_path_factory):
+    if not SETTINGS[request.param]:
+        import sgl_kernel
+
+        if sgl_kernel.common_ops is None:
+            pytest.skip("needs SGLang's prebuilt kernels")
+    curve = None if "timed" in request.param else CHEAP_ROWS
+    folder, flags = tmp_path_factory.mktemp("server"), (*SMALL, *SETTINGS[request.param])
+    with live_tiny(folder, tiny, *flags, curve=curve, graphs=request.param != "eager") as server:
+        yield server
+
+
+def assert_greedy(reference, ids, output, logit_bias=0):
+    logits = reference.logits(ids, output) + logit_bias
+    chosen = logits.gather(1, torch.tensor(output)[:, None])[:, 0]
+    assert (logits.amax(-1) - chosen).max() < NEAR_TIE
+
+
+@pytest.mark.parametrize("copies", [0, 1, 7], ids=["alone", "together", "crowded"])
+def test_the_output_is_that_of_plain_decoding(plain, server, reference, prompts, copies):
+    batch = [reference.encode(prompt) for prompt in prompts] * max(copies, 1)
+    with server.steps() as steps:
+        if copies:
+            replies = server.generate(batch, TOKENS)
+        else:
+            replies = [server.generate(ids, TOKENS) for ids in batch]
+    outputs = [reply["output_ids"] for reply in replies]
+    for ids, output in zip(batch, outputs, strict=True):
+        assert_greedy(reference, ids, output)
+    assert sum(own == plain[i % len(plain)] for i, own in enumerate(outputs)) >= len(batch) / 2
+    assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP * server.graphs}
+    assert not any(step["host_reads"] for step in steps)
+    totals = sum((Counter(reply["meta_info"]["hspark_sources"]) for reply in replies), Counter())
+    assert totals["dspark"] > 50
+    assert totals["copy"] > 3 * totals["target"]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [{"temperature": 0.8}, {"temperature": 1.3, "top_k": 4}, {"temperature": 1.0, "min_p": 0.2}],
+)
+def test_sampled_tokens_have_the_targets_distribution(server, reference, prompts, sampling):
+    with server.steps() as steps:
+        assert_sampled_from_target(server, reference, prompts, sampling, slack=NEAR_TIE)
+    assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP * server.graphs}
+
+
+def test_requests_of_every_kind_share_a_batch(server, reference, prompts):
+    ids, bias = reference.encode(prompts[-1]), torch.zeros(reference.model.config.vocab_size)
+    bias[40] = 6
+    kinds = [
+        {},
+        {"logit_bias": {"40": 6}},
+        {"request": {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [5]}},
+        {"regex": "[!-~]{30}[0-9]{30}"},
+        {"frequency_penalty": 0.2},
+        {"temperature": 0.7, "top_p": 0.9},
+    ]
+    greedy, biased, scored, ruled, penalised, _ = together(
+        lambda kind: server.generate(ids, TOKENS, **kind), kinds
+    )
+    assert_greedy(reference, ids, greedy["output_ids"])
+    assert_greedy(reference, ids, biased["output_ids"], bias)
+    assert re.fullmatch(kinds[3]["regex"], ruled["text"])
+    emitted = torch.eye(len(bias))[penalised["output_ids"]]
+    assert_greedy(reference, ids, penalised["output_ids"], -0.2 * (emitted.cumsum(0) - emitted))
+    wanted = reference.logits(ids, scored["output_ids"]).log_softmax(-1)
+    got = torch.tensor([entry[0] for entry in scored["meta_info"]["output_token_logprobs"]])
+    torch.testing.assert_close(got, wanted.amax(-1), atol=NEAR_TIE, rtol=0)
