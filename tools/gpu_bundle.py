@@ -39,12 +39,19 @@ PARTS = {
         "flashinfer/data/include/**/*",
         "flashinfer/data/cccl/**/*",
         "flashinfer/data/cutlass/include/**/*",
+        "flashinfer/data/cutlass/tools/util/include/**/*",
         "flashinfer/data/spdlog/include/**/*",
     ],
 }
 STAND_INS = {
     "sgl_kernel/load_utils.py": (
         "_load_architecture_specific_ops = _preload_cuda_library = lambda: None\n"
+    ),
+    # A fused MLP that needs the CuTe DSL. Models then use their plain one.
+    "sglang/kernels/ops/gemm/cutedsl_dual_gemm.py": (
+        "from unittest.mock import Mock\n"
+        "MAX_DUAL_GEMM_DECODE_TOKENS, DualGemmQuantMode = 0, Mock()\n"
+        "can_use_dual_gemm = lambda *_: False\n"
     ),
     "IPython/display.py": "HTML = display = None\n",
 }

@@ -81,15 +81,13 @@ def _softmax(
 
 
 @triton.jit
-def _chance(softmax: tuple[tl.tensor, ...], ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def _chance(softmax: tl.tuple, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     at, cold, highest, scale = softmax
     return tl.exp((_logits(at, ids, VOCAB) - highest) * cold) * scale
 
 
 @triton.jit
-def _residual(
-    p: tuple[tl.tensor, ...], q: tuple[tl.tensor, ...], ids: tl.tensor, VOCAB: tl.constexpr
-) -> tl.tensor:
+def _residual(p: tl.tuple, q: tl.tuple, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     weight = _chance(p, ids, VOCAB) - _chance(q, ids, VOCAB)
     return tl.where(weight > 0, weight, 0.0)
 
@@ -98,8 +96,10 @@ def _residual(
 def _pick(weight: tl.tensor, coin: tl.tensor) -> tl.tensor:
     """The last place with weight that starts at or before the point. Rounding can then shift
     the draw to a neighbour, but never to a place of no weight."""
+    place = tl.arange(0, weight.shape[0])
     begun = (weight > 0) & (tl.cumsum(weight) - weight <= coin * tl.sum(weight))
-    return tl.max(tl.where(begun, tl.arange(0, weight.shape[0]), 0))
+    first = tl.min(tl.where(weight > 0, place, weight.shape[0])) % weight.shape[0]
+    return tl.max(tl.where(begun, place, first))
 
 
 @triton.jit
@@ -148,7 +148,7 @@ def draw_triton(
     _draw[(tier,)](
         target, drafter, temperature, rows.request, rows.offset, rows.sample, coins, verdicts,
         drafter.shape[1], vocab, triton.next_power_of_2(triton.cdiv(vocab, LANES.value)),
-        num_warps=16,
+        num_warps=16, maxnreg=128,
     )  # fmt: skip
     return verdicts
 

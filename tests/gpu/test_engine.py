@@ -17,10 +17,12 @@ from support.sampling import assert_sampled_from_target
 NEAR_TIE = 0.03  # logits are near 10, where float16 moves in steps of 0.008
 TOKENS = 300
 SMALL = "--max-total-tokens", 30000, "--chunked-prefill-size", 128, "--mem-fraction-static", 0.5
+# Prefill graphs and the default attention need SGLang's prebuilt kernels, which a bundle lacks.
+FLASHINFER = "--attention-backend", "flashinfer", "--cuda-graph-backend-prefill", "disabled"
 SETTINGS = {
-    "graphs": ("--attention-backend", "flashinfer"),
-    "eager": ("--attention-backend", "flashinfer", "--disable-cuda-graph"),
-    "pages, timed curve": ("--attention-backend", "flashinfer", "--page-size", 16),
+    "graphs": FLASHINFER,
+    "eager": (*FLASHINFER, "--cuda-graph-backend-decode", "disabled"),
+    "pages, timed curve": (*FLASHINFER, "--page-size", 16),
     "default attention": (),
 }
 

@@ -1,0 +1,38 @@
+"""`sglang.launch_server` for gpu_step.py. Each decode step's batch size and start go to the file
+STEP_STARTS."""
+
+import os
+import runpy
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+DSPARK = "sglang.srt.speculative.dspark_components.dspark_worker_v2.DSparkWorkerV2"
+ROWS_EACH = 8
+
+
+@plugin_hook(f"{DSPARK}.forward_batch_generation", HookType.BEFORE)
+def note_start(worker: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+    if batch.forward_mode.is_decode():
+        with open(os.environ["STEP_STARTS"], "a") as file:
+            print(len(batch.reqs), time.perf_counter(), file=file)
+
+
+@plugin_hook("sglang_hspark.policy.policy.Policy.plan", HookType.AROUND)
+def match_dsparks_rows(original: Callable[..., Any], policy: Any, rows: Any, tier: int = 0) -> Any:
+    return original(policy, rows, tier or ROWS_EACH * 2 ** (len(rows) - 1).bit_length())
+
+
+@plugin_hook("sglang.srt.model_loader.weight_utils.initialize_dummy_weights", HookType.REPLACE)
+def draw_weights(model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    """SGLang's are so small that every token is the same one."""
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.data.normal_("norm" in name, 1.0 if "embed" in name else 0.02)
+
+
+if __name__ == "__main__":
+    runpy.run_module("sglang.launch_server", run_name="__main__")
