@@ -4,7 +4,19 @@ BIN := .venv/bin
 # Without cached bytecode, every server process takes twice as long to import SGLang.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint
+.PHONY: demo test test-full lint test-gpu bench-gpu gpu-bundle
+
+# In an unpacked bundle, the host's own Python runs from `site`.
+ifneq ($(wildcard site),)
+GPU_PYTHON := $(PYTHON)
+export PYTHONPATH := $(addprefix $(CURDIR)/,site . kernels patches)
+# One kernel fewer for FlashInfer to compile.
+export SGLANG_FLASHINFER_USE_PAGED := 1
+BENCH_FLAGS := --attention-backend flashinfer
+else
+GPU_PYTHON := $(BIN)/python
+test-gpu bench-gpu: .venv/installed
+endif
 
 demo: .venv/installed
 	$(BIN)/hspark demo $(FLAGS)
@@ -14,6 +26,16 @@ test: .venv/installed
 
 test-full: .venv/installed
 	$(BIN)/pytest -m slow
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest -rs -m "not slow" tests/kernels tests/gpu $(FLAGS)
+
+bench-gpu:
+	$(GPU_PYTHON) benchmarks/gpu_selection.py
+	$(GPU_PYTHON) benchmarks/gpu_step.py $(BENCH_FLAGS) $(FLAGS)
+
+gpu-bundle: .venv/installed
+	$(BIN)/python tools/gpu_bundle.py dist/gpu-bundle.tar.xz
 
 lint: .venv/installed
 	$(BIN)/ruff check

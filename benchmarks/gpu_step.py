@@ -1,8 +1,9 @@
 """A whole decode step on a GPU, beside stock DSPARK's, on Qwen3-4B's shape with dummy weights.
 
-Random weights copy nothing, as on chat, and both servers verify 8 rows a request. A step's time
+Random weights copy nothing, as on chat, and all servers verify 8 rows a request. A step's time
 runs from its start to the next one's, so it holds all that the server does, scheduling too.
-Flags that this does not know are passed to both servers.
+On FlashInfer, stock DSPARK waits for the device in every step; "unsynced" is stock DSPARK on our
+attention backend, where it does not. Flags that this does not know are passed to the servers.
 """
 
 import argparse
@@ -80,20 +81,21 @@ def main() -> None:
     if not (torch.cuda.is_available() and find_spec("sglang")):
         return print("The step's benchmark is skipped: it needs a CUDA device and SGLang.")
     cases = [(batch, temperature) for batch in args.batch_sizes for temperature in (0.0, 0.7)]
-    times, free = {}, {}
+    times, free = [], []
     with tempfile.TemporaryDirectory() as name:
         folder, starts = Path(name), Path(name, "starts")
-        for algorithm in ("DSPARK", "HYBRID_SPARK"):
+        for algorithm, ours in [("DSPARK", "0"), ("DSPARK", "1"), ("HYBRID_SPARK", "0")]:
             flags = [*launch_flags(folder), *extra, "--speculative-algorithm", algorithm]
-            env = os.environ | {"STEP_STARTS": str(starts)}
-            with serve(flags, folder / f"{algorithm}.log", LAUNCHER, env) as server:
-                times[algorithm] = [step_ms(server, starts, *case) for case in cases]
-                free[algorithm] = torch.cuda.mem_get_info()[0]
-    columns = "batch", "temperature", "DSPARK ms", "ours ms", "ours / DSPARK"
-    added = f"memory added: {(free['DSPARK'] - free['HYBRID_SPARK']) / 1e9:.2f} GB"
+            env = os.environ | {"STEP_STARTS": str(starts), "OUR_ATTENTION": ours}
+            with serve(flags, folder / f"{len(times)}.log", LAUNCHER, env) as server:
+                times.append([step_ms(server, starts, *case) for case in cases])
+                free.append(torch.cuda.mem_get_info()[0])
+    columns = "batch", "temp.", "stock ms", "unsynced ms", "ours ms", "/ stock", "/ unsynced"
+    added = f"memory added to stock's: {(free[0] - free[-1]) / 1e9:.2f} GB"
     table = Table(*columns, title=torch.cuda.get_device_name(), caption=added)
-    for case, stock, ours in zip(cases, *times.values(), strict=True):
-        table.add_row(*map(str, case), f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.3f}")
+    for case, *ms in zip(cases, *times, strict=True):
+        ratios = (f"{ms[-1] / theirs:.3f}" for theirs in ms[:-1])
+        table.add_row(*map(str, case), *(f"{own:.2f}" for own in ms), *ratios)
     Console().print(table)
 
 

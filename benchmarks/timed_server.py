@@ -1,5 +1,5 @@
 """`sglang.launch_server` for gpu_step.py. Each decode step's batch size and start go to the file
-STEP_STARTS."""
+STEP_STARTS. With OUR_ATTENTION=1, stock DSPARK gets our FlashInfer backend."""
 
 import os
 import runpy
@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+from hspark_patches.hooks import install
 
 DSPARK = "sglang.srt.speculative.dspark_components.dspark_worker_v2.DSparkWorkerV2"
 ROWS_EACH = 8
@@ -33,6 +35,9 @@ def draw_weights(model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
     for name, weight in model.named_parameters():
         weight.data.normal_("norm" in name, 1.0 if "embed" in name else 0.02)
 
+
+if os.environ["OUR_ATTENTION"] == "1":
+    install("attention")
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -54,7 +54,9 @@ class RaggedFlashInferBackend(FlashInferAttnBackend):
             for attention in self.attentions(sum(count), len(count)):
                 attention.check(torch.tensor(before), torch.tensor(count))
 
-    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+    def init_cuda_graph_state(
+        self, max_bs: int, max_num_tokens: int, kv_indices_buf: None = None
+    ) -> None:
         """Stock buffers take 5 bytes x rows x context, for passes that DSpark never makes."""
         self._window_writes = self._window_writes.new_zeros(max_num_tokens)
         self.cuda_graph_swa_out_cache_loc = self._window_writes

@@ -9,7 +9,7 @@ from sglang_hspark.cost.curve import CostCurve
 
 TIER_TOKENS = 4
 ROWS = (1, 4, 16, 64, 256, 1024, 4096)
-CROWD = 4  # the batch that shows what one more request costs
+CROWD_ROWS = 4  # each, in the batch that shows what one more request costs
 ROUNDS = 3
 
 
@@ -25,10 +25,11 @@ def measure_curve(
     rows = np.unique(tiers.take(tiers.searchsorted(ROWS), mode="clip"))
     if len(rows) == 1:  # a single tier leaves nothing to choose
         return CostCurve(base_ms=1, verify_tokens=[0, 1], verify_ms=[0, 0])
-    requests, crowd = -(-rows // width), min(CROWD, most_requests)
-    shapes = [*zip(requests.tolist(), rows.tolist(), strict=True), (crowd, int(rows[1]))]
+    requests, middle = -(-rows // width), len(rows) // 2
+    crowd = min(max(int(rows[middle]) // CROWD_ROWS, int(requests[middle])), most_requests)
+    shapes = [*zip(requests.tolist(), rows.tolist(), strict=True), (crowd, int(rows[middle]))]
     *ms, crowded = np.min([[time_step(*shape) for shape in shapes] for _ in range(ROUNDS)], axis=0)
-    per_request = max(crowded - ms[1], 0.0) / max(crowd - requests[1], 1)
+    per_request = max(crowded - ms[middle], 0.0) / max(crowd - requests[middle], 1)
     # Noise can only add time, so a wider step that ran faster corrects the narrower ones.
     alone = np.minimum.accumulate((ms - per_request * requests)[::-1])[::-1].clip(min=1e-3)
     return CostCurve(

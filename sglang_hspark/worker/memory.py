@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from sglang_hspark.policy.policy import Shape
 from sglang_hspark.policy.tiers import MOST_ROWS
 
 # Work that needs float32 copies of the logits takes this many rows at a time.
@@ -26,6 +27,11 @@ def bytes_per_row(config: Any, dtype: torch.dtype, tapped_layers: int) -> int:
     inner = inner if isinstance(inner, int) else 4 * config.hidden_size
     activations = 3 * inner + (tapped_layers + 4) * config.hidden_size
     return config.vocab_size * dtype.itemsize + activations * config.dtype.itemsize
+
+
+def shared_logits_rows(shape: Shape, dtype: torch.dtype) -> int:
+    """Float32 rows that hold the top tier's logits, and as many as the drafter's graphs ask for."""
+    return max(-(-shape.row_cap * dtype.itemsize // 4), shape.pool * (shape.gamma + 1))
 
 
 def row_cap(free_bytes: int, row_bytes: int, requests: int, width: int) -> int:

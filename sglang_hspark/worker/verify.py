@@ -38,9 +38,6 @@ class Verifier(TargetVerifyExecutor):
         runner.decode_graph_gather_requirements = partial(
             TierRunner.decode_graph_gather_requirements, runner
         )
-        # SGLang's one float32 buffer of logits, for all graphs, holds the top tier's as well.
-        rows = max(-(-tiers[-1] * dtype.itemsize // 4), runner.max_running_requests)
-        runner.max_decode_logits_rows = lambda: rows
         runner.capture_tail_hooks.append(
             lambda _, output, batch, tier: self._teach(output, batch.out_cache_loc, batch.positions)
         )

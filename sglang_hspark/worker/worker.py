@@ -91,6 +91,11 @@ class HybridSparkWorker(DSparkWorkerV2):
         self.stages = Stages(self.policy, runner.req_to_token_pool.req_to_token, slots + shape.pool)
         self.tiers = tiers_up_to(shape.row_cap, GRAPH_TIER_ROWS)
         self.verifier.prepare_graphs(self.tiers.tolist(), self.stages.extents, dtype)
+        # SGLang keeps one float32 buffer of logits for all graphs, of batch x width rows.
+        rows = memory.shared_logits_rows(shape, dtype)
+        runner.max_decode_logits_rows = self.draft_model_runner.max_decode_logits_rows = lambda: (
+            rows
+        )
 
     def _shape(self, logits_dtype: torch.dtype) -> Shape:
         runner, config = self.model_runner, self.model_runner.model_config

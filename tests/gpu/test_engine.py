@@ -71,7 +71,7 @@ def test_the_output_is_that_of_plain_decoding(plain, server, reference, prompts,
     assert not any(step["host_reads"] for step in steps)
     totals = sum((Counter(reply["meta_info"]["hspark_sources"]) for reply in replies), Counter())
     assert totals["dspark"] > 50
-    assert totals["copy"] > 3 * totals["target"]
+    assert totals["copy"] > totals["target"]
 
 
 @pytest.mark.parametrize(

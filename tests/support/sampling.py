@@ -1,5 +1,7 @@
 """A test that a live server samples from the target."""
 
+import math
+
 import torch
 from scipy.stats import kstest
 
@@ -15,13 +17,15 @@ def assert_sampled_from_target(live, reference, prompts, sampling, tokens=100, s
     for ids, reply in zip(inputs, replies, strict=True):
         logits = reference.logits(ids, reply["output_ids"]).double()
         ranked, order = (logits / sampling["temperature"]).softmax(-1).sort(descending=True)
-        kept = torch.arange(ranked.shape[1]) < sampling.get("top_k", ranked.shape[1])
-        kept = kept & (ranked.cumsum(-1) - ranked <= sampling.get("top_p", 1))
-        kept &= ranked >= ranked[:, :1] * sampling.get("min_p", 0)
-        ranked = ranked * kept / (ranked * kept).sum(-1, keepdim=True)
         drawn = order == torch.tensor(reply["output_ids"])[:, None]
-        logits = logits.gather(1, order)
-        assert (logits[drawn] >= logits.where(kept, torch.inf).amin(-1) - slack).all()
+        least = ranked[:, sampling.get("top_k", 0) - 1, None]
+        least = least.maximum(ranked[:, :1] * sampling.get("min_p", 0))
+        nucleus = ranked.cumsum(-1) - ranked <= sampling.get("top_p", 1)
+        assert (nucleus & (ranked >= least * math.exp(-slack / sampling["temperature"])))[
+            drawn
+        ].all()
+        kept = nucleus & (ranked >= least)
+        ranked = ranked * kept / (ranked * kept).sum(-1, keepdim=True)
         places += ranked.cumsum(-1)[drawn] - ranked[drawn] * torch.rand(tokens, generator=spread)
     # The server's draws depend on how requests met in batches, so the bar leaves room for chance.
     assert kstest(torch.stack(places), "uniform").pvalue > 1e-5

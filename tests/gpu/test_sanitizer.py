@@ -1,0 +1,18 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_kernels_touch_only_their_own_memory(tool):
+    """Without torch's caching allocator, each tensor is an allocation whose ends are watched."""
+    check = "from sglang_hspark.self_check import *; check_kernels(EXAMPLE, torch.bfloat16)"
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+    command += ["--kernel-name", "regex=^_[a-z_]+$", sys.executable, "-c", check]
+    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

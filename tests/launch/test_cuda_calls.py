@@ -1,0 +1,129 @@
+"""The branches that only a GPU takes, run here against the real signatures of what they call."""
+
+import ast
+import inspect
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import flashinfer
+import pytest
+import torch
+from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
+from sglang.srt.mem_cache.kv_index_translator import KVIndexTranslator
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+from sglang_hspark.attention import wrapper
+from sglang_hspark.attention.backend import RaggedFlashInferBackend
+from sglang_hspark.worker import sampling
+from sglang_hspark.worker.tier_runner import TierRunner
+
+
+@pytest.mark.parametrize("ours", [RaggedFlashInferBackend, TierRunner])
+def test_an_override_takes_what_sglang_passes(ours):
+    own = {"__init__", "attentions", "check", "_writes_in_window", "_use", "_schedule"}
+    for name, method in inspect.getmembers(ours, inspect.isfunction):
+        if name in vars(ours) and name not in own:
+            stock = inspect.signature(getattr(ours.__base__, name)).parameters
+            required = [p for p in stock.values() if p.default is p.empty]
+            inspect.signature(method).bind(*required, **dict.fromkeys([*stock][len(required) :], 0))
+
+
+def test_a_hook_takes_what_its_target_does():
+    for target, _, hook in import_module("hspark_patches.logits").HOOKS:
+        stock = inspect.signature(inspect.unwrap(resolve_name(f"sglang.{target}"))).parameters
+        required = [p for p in stock.values() if p.default is p.empty]
+        inspect.signature(hook).bind(None, *required, **dict.fromkeys([*stock][len(required) :], 0))
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    stock = create_autospec(flashinfer.BatchPrefillWithPagedKVCacheWrapper)
+    at = range(0, 9 * 256, 256)
+    stock.return_value._plan_info = (33, 9, at[0], 64, *at[1:7], 0, 0, at[7], 1, 1)
+    monkeypatch.setattr(flashinfer, "BatchPrefillWithPagedKVCacheWrapper", stock)
+    card = SimpleNamespace(multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+
+    def set_up(self, *args, **kwargs):
+        sizes = {"num_qo_heads": 8, "num_kv_heads": 2, "head_dim": 64, "data_type": torch.half}
+        self.indices_updater_prefill = SimpleNamespace(**sizes)
+        self.req_to_token_pool = SimpleNamespace(req_to_token=torch.zeros(3, 99).int())
+        self.workspace_buffer, self.use_sliding_window_kv_pool = torch.zeros(16).byte(), True
+        self._swa_kv_pool = SimpleNamespace(full_to_swa_index_mapping=torch.arange(9))
+        self.kv_index_translator = create_autospec(KVIndexTranslator, instance=True)
+        self.kv_index_translator.write_ids.return_value = torch.arange(8)
+
+    checked = create_autospec(FlashInferAttnBackend.__init__, side_effect=set_up)
+    monkeypatch.setattr(FlashInferAttnBackend, "__init__", checked)
+    runner = SimpleNamespace(init_new_workspace=False, dtype=torch.half, sliding_window_size=16)
+    return RaggedFlashInferBackend(runner)
+
+
+@pytest.mark.parametrize("captured", [True, False])
+@pytest.mark.parametrize("lengths", [None, [5, 2]])
+def test_a_verify_pass_is_scheduled_for_each_kind_of_layer(backend, captured, lengths):
+    layout = lengths and SimpleNamespace(verify_lens=torch.tensor(lengths).int())
+    batch = SimpleNamespace(
+        forward_mode=ForwardMode.TARGET_VERIFY,
+        batch_size=2,
+        input_ids=torch.zeros(8),
+        seq_lens=torch.tensor([30, 40]),
+        req_pool_indices=torch.tensor([1, 2]),
+        spec_info=SimpleNamespace(ragged_verify_layout=layout),
+        kv_loc_plan=None,
+    )
+    if captured:
+        backend.init_cuda_graph_state(2, 16)
+        backend.init_forward_metadata_out_graph(batch, in_capture=True)
+        backend.init_forward_metadata_in_graph(batch)
+    else:
+        backend.init_forward_metadata(batch)
+    windowed, whole = (c.kwargs for c in backend.kv_index_translator.pack_read_stream.mock_calls)
+    assert whole["seq_lens"].tolist() == ([35, 42] if lengths else [34, 44])
+    assert (windowed["token_mapping"] is None, whole["token_mapping"] is None) == (False, True)
+    assert backend.forward_metadata.swa_out_cache_loc.tolist() == list(range(8))
+    plans = backend.forward_metadata.prefill_wrappers[0].plan.mock_calls
+    assert [plan.kwargs["window_left"] for plan in plans] == [16, 16, -1, -1]
+
+
+def test_the_plans_fields_are_in_flashinfers_order():
+    header = Path(flashinfer.__file__).with_name("data") / "include/flashinfer/attention"
+    text = (header / "scheduler.cuh").read_text().partition("struct PrefillPlanInfo {")[2]
+    fields = text.partition("return {")[2].partition("}")[0].replace(",", " ").split()
+    assert dict(zip(wrapper.PlanInfo._fields, fields, strict=True)).items() >= {
+        ("items", "padded_batch_size"),
+        ("tier_at", "total_num_rows_offset"),
+        ("tile", "cta_tile_q"),
+        ("request_at", "request_indices_offset"),
+        ("query_tile_at", "qo_tile_indices_offset"),
+        ("kv_chunk_at", "kv_tile_indices_offset"),
+        ("row_parts_at", "merge_indptr_offset"),
+        ("request_parts_at", "o_indptr_offset"),
+        ("chunk_at", "kv_chunk_size_ptr_offset"),
+        ("valid_at", "block_valid_mask_offset"),
+    }
+
+
+@pytest.mark.parametrize("mode", [sampling.Mode.TOP_K_P, sampling.Mode.MIN_P])
+def test_the_flashinfer_filters_get_what_they_take(monkeypatch, mode):
+    """SGLang's kernel package does not import without a GPU, so its source gives the names."""
+    source = Path(find_spec("sgl_kernel").origin).with_name("sampling.py").read_text()
+    defined = {n.name: n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef)}
+    probs, own = torch.tensor([[0.5, 0.4, 0.1]]), sampling.Settings(*torch.rand(4, 1))
+    for name, dropped in [("top_k", 0), ("top_p", 2)]:
+        names = [arg.arg for arg in defined[f"{name}_renorm_probs"].args.args]
+
+        def renormalise(*args, name=name, names=names, dropped=dropped):
+            given = dict(zip(names, args, strict=True))
+            assert given[name] is getattr(own, name)
+            return given["probs"] * (torch.arange(3) != dropped)
+
+        monkeypatch.setattr(sampling.sampler, f"{name}_renorm_prob", renormalise, raising=False)
+    kernel = SimpleNamespace(sampling_backend="flashinfer")
+    monkeypatch.setattr(sampling, "get_exec", lambda: SimpleNamespace(kernel=kernel))
+    own.min_p.zero_()
+    assert sampling._support(probs, own, mode).tolist() == [[False, True, False]]
