@@ -1,4 +1,4 @@
-"""The error that stops a launch."""
+"""The errors that stop a launch or a command."""
 
 
 class LaunchError(ValueError):
@@ -6,3 +6,7 @@ class LaunchError(ValueError):
 
     def __init__(self, cause: object, remedy: str) -> None:
         super().__init__(" ".join(f"sglang-hspark: {cause}; {remedy}.".split()))
+
+
+class InputError(ValueError):
+    """A command's file or option cannot be used. Its message names which, and why."""

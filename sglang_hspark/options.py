@@ -1,18 +1,23 @@
 """Our launch options. Each is a flag and, as `Engine` takes no unknown keyword, a variable too."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.errors import LaunchError
+from sglang_hspark.policy.calibration import Calibration
+from sglang_hspark.policy.settings import DSPARK, HSPARK, LONGEST_CHAIN, PAPER, SETTINGS, Setting
 
 ALGORITHM = "HYBRID_SPARK"
 SOURCES_KEY = "hspark_sources"  # in a reply's meta_info
 SOURCES = ("dspark", "copy", "target")
 
-DEFAULT_CHAIN = 127
-LONGEST_CHAIN = 255
+RECORD = "record"  # the policy that `hspark record` serves with
+BLOCKS_KEY = "hspark_blocks"  # in its replies' meta_info
+POLICIES = {**SETTINGS, RECORD: DSPARK}
+
+Loaded = TypeVar("Loaded")
 
 
 class Flag(NamedTuple):
@@ -30,31 +35,58 @@ class Flag(NamedTuple):
     def read(self, given: Mapping[str, str]) -> str | None:
         return given.get(self.name, os.environ.get(self.variable) or None)
 
+    def load(
+        self, given: Mapping[str, str], loader: Callable[[str], Loaded], otherwise: str
+    ) -> Loaded | None:
+        """The file that the flag names, if it does."""
+        path = self.read(given)
+        try:
+            return None if path is None else loader(path)
+        except (OSError, ValueError) as error:
+            raise LaunchError(
+                f"cannot use the {self.name.replace('_', ' ')} {path} ({error})",
+                f"mend it, or drop {self.option} to {otherwise}",
+            ) from error
+
 
 COST_CURVE = Flag("cost_curve", "JSON file of step costs. By default they are timed at start-up.")
-MAX_CHAIN = Flag("max_chain", f"Most draft tokens a request and step. Default {DEFAULT_CHAIN}.")
-FLAGS = (COST_CURVE, MAX_CHAIN)
+MAX_CHAIN = Flag(
+    "max_chain",
+    f"Most draft tokens a request and step. Default {HSPARK.chain}; {PAPER.chain} for the paper.",
+)
+POLICY = Flag("policy", "hspark (the default), or a baseline: paper or dspark.")
+CALIBRATION = Flag("calibration", "A file from `hspark calibrate`, in place of the shipped one.")
+FLAGS = (COST_CURVE, MAX_CHAIN, POLICY, CALIBRATION)
 
 
 class Options(NamedTuple):
     cost_curve: CostCurve | None
     max_chain: int
+    policy: str = "hspark"
+    calibration: Calibration | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, str]) -> "Options":
         """From the flags that were `given`, by name, else from the environment."""
-        path, chain = COST_CURVE.read(given), MAX_CHAIN.read(given) or str(DEFAULT_CHAIN)
+        if (policy := POLICY.read(given) or "hspark") not in POLICIES:
+            raise LaunchError(
+                f"{POLICY.option} is {policy!r}", f"give one of {', '.join(SETTINGS)}"
+            )
+        chain = MAX_CHAIN.read(given) or str(POLICIES[policy].chain)
         if not (chain.isdecimal() and 2 <= int(chain) <= LONGEST_CHAIN):
             raise LaunchError(
                 f"{MAX_CHAIN.option} is {chain!r}", f"give a whole number from 2 to {LONGEST_CHAIN}"
             )
-        try:
-            return cls(None if path is None else CostCurve.load(path), int(chain))
-        except (OSError, ValueError) as error:
-            raise LaunchError(
-                f"cannot use the cost curve {path} ({error})",
-                f"mend it, or drop {COST_CURVE.option} to have one timed at start-up",
-            ) from error
+        return cls(
+            COST_CURVE.load(given, CostCurve.load, "have one timed at start-up"),
+            int(chain),
+            policy,
+            CALIBRATION.load(given, Calibration.load, "use the shipped one"),
+        )
+
+    @property
+    def setting(self) -> Setting:
+        return POLICIES[self.policy]
 
 
 def asks_for_hybrid(server_args: Any) -> bool:

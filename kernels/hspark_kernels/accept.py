@@ -65,6 +65,7 @@ def _accept(
     out_tokens: tl.tensor,  # out, and the next two: the fields of Gains
     out_lengths: tl.tensor,
     out_anchors: tl.tensor,
+    stride: int,
     capacity: int,
     CHAIN: tl.constexpr,
     WIDTH_LANES: tl.constexpr,
@@ -81,7 +82,7 @@ def _accept(
     tl.store(out_tokens + request * (CHAIN + 1) + offset, gained, mask=offset <= CHAIN)
     tl.store(out_lengths + request, accepted + 1)
     tl.store(out_anchors + request, tl.load(verdicts + accepted))
-    tl.store(table + row * capacity + length + offset, gained.to(tl.int32), mask=offset <= CHAIN)
+    tl.store(table + row * stride + length + offset, gained.to(tl.int32), mask=offset <= CHAIN)
     tl.debug_barrier()  # every warp has read the old length
     tl.store(lengths + row, tl.minimum(length + accepted + 1, capacity - CHAIN - 1))
     copied = accepted - tl.load(grafts + request)
@@ -101,7 +102,7 @@ def accept_triton(
     _accept[(batch,)](
         history.tokens, history.length, history.cursor, rows,
         chains.tokens, chains.graft, chains.source, chains.match, *slots, verdicts, *out,
-        history.tokens.shape[1], chain, triton.next_power_of_2(chain + 1),
+        history.table.shape[1], history.tokens.shape[1], chain, triton.next_power_of_2(chain + 1),
     )  # fmt: skip
     return out
 

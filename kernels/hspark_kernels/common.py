@@ -1,6 +1,7 @@
 """What the kernels share: the history table, the survival scale and the choice of twin."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -21,12 +22,28 @@ TOP_LEVEL = tl.constexpr(2**LEVEL_BITS.value - 1)
 
 
 class History(NamedTuple):
-    """Each request's own tokens, by request-pool row. What lies past `length` is never read."""
+    """Each request's own tokens, by request-pool row. Position 0 is its prompt's first token, and
+    respellings of the prompt lie before that. Only positions from `start` to `length` are read."""
 
-    tokens: Tensor  # int32 [pool, capacity]
+    table: Tensor  # int32 [pool, room + capacity]
+    start: Tensor  # int32 [pool]; from -room to 0
+    prompt: Tensor  # int32 [pool]; the position at which the output begins
     length: Tensor  # int32 [pool]; the last token is the step's anchor
     limit: Tensor  # int32 [pool]; the length at which the request must end
     cursor: Tensor  # int32 [pool]; where its last long copy stopped reading
+    room: int
+
+    @classmethod
+    def empty(cls, pool: int, room: int, capacity: int, device: torch.device) -> "History":
+        """A history always has an anchor, so these are one token long."""
+        zeros = partial(torch.zeros, dtype=torch.int32, device=device)
+        start, prompt, length, limit, cursor = (zeros(pool) for _ in range(5))
+        return cls(zeros(pool, room + capacity), start, prompt, length + 1, limit, cursor, room)
+
+    @property
+    def tokens(self) -> Tensor:
+        """The prompt, then the output: a view of int32 [pool, capacity]."""
+        return self.table[:, self.room :]
 
 
 def level_torch(survival: Tensor) -> Tensor:
@@ -42,7 +59,8 @@ def dispatch(kernel: Callable[P, R], twin: Callable[P, R]) -> Callable[P, R]:
     """The kernel on a GPU or under TRITON_INTERPRET=1, else its twin."""
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        on_gpu = any(isinstance(arg, Tensor) and arg.is_cuda for arg in (*args, *kwargs.values()))
+        given = (arg[0] if isinstance(arg, tuple) else arg for arg in (*args, *kwargs.values()))
+        on_gpu = any(isinstance(arg, Tensor) and arg.is_cuda for arg in given)
         return (kernel if on_gpu or triton.knobs.runtime.interpret else twin)(*args, **kwargs)
 
     return call

@@ -2,7 +2,8 @@
 
 One scan serves all grafts. A match of history + block[:j] that ends at position e is a match of
 history + block[:j - 1] that ends at e - 1, grown by a token or broken. The scan ranks matches by
-length up to SCAN_DEPTH and then by nearness to the cursor; only the winner is measured in full.
+length up to SCAN_DEPTH and then by nearness to the cursor. The winner is measured in full and
+copied from; the runner-up only says how far it would have copied the same.
 """
 
 from typing import NamedTuple
@@ -15,108 +16,169 @@ from torch import Tensor
 
 from hspark_kernels.common import NO_TOKEN, History, dispatch
 
-SHORTEST_MATCH = tl.constexpr(2)
-SCAN_DEPTH = tl.constexpr(32)
+SCAN_DEPTH = tl.constexpr(15)
 LONGEST_MATCH = tl.constexpr(256)
-BEHIND = tl.constexpr(4)  # edits move forward: a step back from the cursor counts this many ahead
 
-# A rank packs (match length, nearness, source) into an int64, so one maximum picks the winner.
-SOURCE_BITS = tl.constexpr(24)
-MATCH_SHIFT = tl.constexpr(52)
-LONGEST_HISTORY = tl.constexpr(2**SOURCE_BITS.value - 1)
-NEAREST = tl.constexpr(BEHIND.value * LONGEST_HISTORY.value)
+# A rank packs (match length, nearness) into an int32, so one maximum picks the winner. Edits move
+# forward, so d tokens after the cursor are 2d away, and d before it 8d - 1: that names the source.
+MATCH_SHIFT = tl.constexpr(27)
+NEAREST = tl.constexpr(2**MATCH_SHIFT.value - 1)
+LONGEST_HISTORY = tl.constexpr(2**24 - 2**17)  # leaves room for respellings
 
 BLOCK = tl.constexpr(512)
 MOST_SPLITS = tl.constexpr(128)
 
 
+class Search(NamedTuple):
+    shortest: int = 2  # match that is copied from; at least 2. Above SCAN_DEPTH there is none
+    longest: int = LONGEST_MATCH.value  # match that is told from a longer one
+    grafts: bool = True  # else only candidate 0 copies
+    cursor: bool = True  # else equal matches go to the earliest
+
+
 class Candidates(NamedTuple):
+    """But for the tokens, int32 [batch, grafts], and 0 where there is no copy."""
+
     tokens: Tensor  # int64 [batch, grafts, chain]; NO_TOKEN with no match, or past the limit
-    source: Tensor  # int32 [batch, grafts]; the history position that the copy starts from
-    match: Tensor  # int32 [batch, grafts]; tokens that match before it, 0 if there is no copy
+    source: Tensor  # the history position that the copy starts from
+    match: Tensor  # tokens that match before it
+    distance: Tensor  # from the cursor to the source
+    origin: Tensor  # the source is in 1: a respelling, 2: the prompt, 3: the output
+    seconded: Tensor  # 0 without a runner-up, else 1 + the copied tokens that it has too
+
+
+def _leading(flags: Tensor) -> Tensor:
+    """How many of each row's flags are set before the first that is not."""
+    countdown = torch.arange(flags.shape[-1], 0, -1, dtype=torch.int16, device=flags.device)
+    return flags.shape[-1] - (~flags * countdown).amax(-1).int()
+
+
+def _best_two(text: Tensor, start: Tensor, length: Tensor, cursor: Tensor, gamma: int) -> Tensor:
+    """Ranks [batch, grafts, 2] in `text`, which holds the block and has a margin to its left.
+    Only the few positions whose last two tokens hash as a graft's do are looked at."""
+    batch, grafts, depth = len(text), gamma + 1, SCAN_DEPTH.value
+    tip = length[:, None] + torch.arange(grafts, device=text.device)
+    pairs = text[:, :-1].mul(31).add_(text[:, 1:]).bitwise_and_(4095).long()
+    wanted = pairs.gather(1, tip - 2)
+    sought = text.new_zeros(batch, 4096, dtype=torch.bool).scatter_(1, wanted, True)
+    request, end = sought.gather(1, pairs).nonzero().T
+    inside = (end >= start[request]) & (end + 2 < length[request])
+    hit, graft = ((pairs[request, end, None] == wanted[request]) & inside[:, None]).nonzero().T
+    request, end = request[hit], end[hit] + 2
+
+    before = text.unfold(1, depth, 1)
+    same = before[request, end - depth] == before[request, tip[request, graft] - depth]
+    match = _leading(same.flip(-1)).minimum(end - start[request])
+    ahead = end - cursor[request]
+    rank = match << MATCH_SHIFT.value | NEAREST.value - torch.maximum(2 * ahead, -8 * ahead - 1)
+    candidate, none = request * grafts + graft, rank.new_zeros(batch * grafts)
+    best = none.scatter_reduce(0, candidate, rank, "amax")
+    second = none.scatter_reduce(0, candidate, rank * (rank < best[candidate]), "amax")
+    return torch.stack([best, second], dim=1).view(batch, grafts, 2)
+
+
+@torch.library.custom_op("hspark::lookup", mutates_args=())
+def _lookup(
+    fields: list[Tensor], room: int, rows: Tensor, block: Tensor, chain: int, options: list[int]
+) -> list[Tensor]:
+    """Its work follows the data. As an operator it is one opaque launch, like the kernel."""
+    shortest, longest, grafts, has_cursor = options
+    (batch, gamma), device, margin = block.shape, rows.device, LONGEST_MATCH.value
+    start, prompt, length, limit, cursor = (field[rows].long() for field in fields[1:])
+    cursor = cursor if has_cursor else start
+    first, last = int(start.min()), int(length.max())
+    text = F.pad(fields[0][:, room + first : room + last].index_select(0, rows), (margin, gamma))
+    zero = margin - first  # the column of position 0
+    graft = torch.arange(gamma + 1, device=device)
+    tip = (zero + length)[:, None] + graft
+    text.scatter_(1, tip[:, :-1], block.int())
+
+    ranks = _best_two(text, zero + start, zero + length, zero + cursor, gamma)
+    found = (ranks >> MATCH_SHIFT.value >= shortest) & (graft <= gamma * grafts)[:, None]
+    away = NEAREST.value - (ranks & NEAREST.value)
+    distance = torch.where(away & 1 == 0, away >> 1, -(away + 1 >> 3)) * found
+    source = (cursor[:, None, None] + distance) * found
+
+    request, before = torch.arange(batch, device=device)[:, None], text.unfold(1, longest, 1)
+    same = before[request, zero + source[..., 0] - longest] == before[request, tip - longest]
+    match = _leading(same.flip(-1)).minimum(source[..., 0] - start[:, None])
+
+    offset = torch.arange(chain, dtype=torch.int32, device=device)
+    period = (tip[..., None] - zero - source).int()[..., None]
+    at = (zero + source)[..., None] + offset.fmod(period)
+    copy, other = text.gather(1, at.flatten(1)).view(at.shape).unbind(2)
+    seconded = (1 + _leading(copy == other)) * found[..., 1]
+
+    found, source = found[..., 0], source[..., 0]
+    copy = torch.where(found[..., None], copy, NO_TOKEN.value)
+    whole = torch.cat([block.int()[:, None].expand(-1, gamma + 1, -1), copy], dim=-1)
+    picked = torch.where(offset < graft[:, None], offset, offset + gamma - graft[:, None])
+    tokens = whole.gather(2, picked.expand(batch, -1, -1)).long()
+    tokens.masked_fill_(offset >= (limit - length - 1)[:, None, None], NO_TOKEN.value)
+    origin = 1 + (source >= 0) + (source >= prompt[:, None])
+    facts = source, match, distance[..., 0], origin, seconded
+    return [tokens, *((fact * found).int() for fact in facts)]
 
 
 def lookup_torch(
-    history: History, rows: Tensor, block: Tensor, chain: int, span: int
+    history: History, rows: Tensor, block: Tensor, chain: int, span: int, search: Search
 ) -> Candidates:
-    """`rows` is int64 [batch], `block` int64 [batch, gamma]; no history is longer than `span`."""
-    gamma, depth = block.shape[1], SCAN_DEPTH.value
-    length, cursor = history.length[rows, None].long(), history.cursor[rows, None]
-    graft = torch.arange(gamma + 1, device=rows.device)
-    text = F.pad(history.tokens[:, :span].index_select(0, rows), (0, gamma))
-    text.scatter_(1, length + graft[:-1], block.int())
-
-    def read(at: Tensor) -> Tensor:
-        return text.gather(1, at.clamp(0, span + gamma - 1).flatten(1)).view(at.shape)
-
-    end = torch.arange(span, device=rows.device)
-    back = torch.arange(depth, 0, -1, device=rows.device)
-    before = F.pad(text, (depth, 0)).unfold(1, span, 1)[:, :depth]  # [batch, back, end]
-    differs = before != read(length - back)[..., None]
-    match = depth - (differs * (depth + 1 - back[:, None]).byte()).amax(1)
-    matches = [match.minimum(end)]
-    for token in block.T:
-        matches.append(F.pad((matches[-1] + 1) * (text[:, :span] == token[:, None]), (1, -1)))
-    match = torch.stack(matches, dim=1).clamp_(max=depth)
-    nearness = torch.minimum(cursor - end, (end - cursor) * BEHIND.value) + NEAREST.value
-    rank = match << MATCH_SHIFT.value | (nearness << SOURCE_BITS.value | end)[:, None]
-    best = (rank * (end < length)[:, None]).amax(-1)
-    found = (best >> MATCH_SHIFT.value >= SHORTEST_MATCH.value)[..., None]
-    source = (best[..., None] & LONGEST_HISTORY.value) * found
-
-    tip = (length + graft)[..., None]
-    back = torch.arange(1, LONGEST_MATCH.value + 1, device=rows.device)
-    match = ((read(source - back) == read(tip - back)) & (back <= source)).cumprod(-1).sum(-1)
-
-    offset = torch.arange(chain, device=rows.device)
-    copied = offset - graft[:, None]
-    tokens = read(torch.where(copied < 0, tip + copied, source + copied % (tip - source)))
-    room = history.limit[rows, None, None] - length[..., None] - 1
-    tokens = torch.where((found | (copied < 0)) & (offset < room), tokens, NO_TOKEN.value)
-    return Candidates(tokens.long(), source[..., 0].int(), match.int())
+    """`rows` is int64 [batch], `block` int64 [batch, gamma]. `span`, the most tokens that a
+    history is likely to hold, only sizes the kernel's grid."""
+    options = [int(option) for option in search]
+    return Candidates(*_lookup(list(history[:-1]), history.room, rows, block, chain, options))
 
 
 @triton.jit
 def _scan(
-    table: tl.tensor,
+    table: tl.tensor,  # at position 0 of row 0
+    starts: tl.tensor,
     lengths: tl.tensor,
     cursors: tl.tensor,
     rows: tl.tensor,
     blocks: tl.tensor,
-    ranks: tl.tensor,  # out: int64 [batch, splits, GRAFT_LANES]
-    capacity: int,
+    ranks: tl.tensor,  # out: int32 [batch, GRAFT_LANES, splits, 2]
+    stride: int,
     GAMMA: tl.constexpr,
     GRAFT_LANES: tl.constexpr,
+    LAST_GRAFT: tl.constexpr,
+    SHORTEST: tl.constexpr,
 ) -> None:
     request, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     row = tl.load(rows + request)
-    text, length, cursor = table + row * capacity, tl.load(lengths + row), tl.load(cursors + row)
+    text, cursor = table + row * stride, tl.load(cursors + row)
+    start, length = tl.load(starts + row), tl.load(lengths + row)
     grafts = tl.arange(0, GRAFT_LANES)
-    best = tl.zeros([GRAFT_LANES], tl.int64)
-    # A lane follows one match through the grafts, so some start before the history does.
-    first = split * BLOCK - GAMMA
+    best, second = tl.zeros([GRAFT_LANES], tl.int32), tl.zeros([GRAFT_LANES], tl.int32)
+    # A lane follows one match through the grafts, so some begin before the history does.
+    first = start + split * BLOCK - GAMMA
     while first < length:
         end = first + tl.arange(0, BLOCK)
         unbroken = end < length
         match = tl.zeros([BLOCK], tl.int32)
         for back in tl.static_range(1, SCAN_DEPTH + 1):
-            inside = (end >= back) & (end < length)
-            wanted = tl.load(text + length - back, mask=length >= back)
+            inside = (end - back >= start) & (end < length)
+            wanted = tl.load(text + length - back, mask=length - back >= start)
             unbroken &= inside & (tl.load(text + end - back, mask=inside) == wanted)
             match += unbroken.to(tl.int32)
-        for graft in tl.static_range(GAMMA + 1):
+        for graft in tl.static_range(LAST_GRAFT + 1):
             if graft > 0:
-                inside = (end >= 0) & (end < length)
+                inside = (end >= start) & (end < length)
                 wanted = tl.load(blocks + request * GAMMA + graft - 1).to(tl.int32)
                 grown = inside & (tl.load(text + end, mask=inside) == wanted)
                 match = tl.where(grown, tl.minimum(match + 1, SCAN_DEPTH), 0)
                 end += 1
-            nearness = tl.minimum(cursor - end, (end - cursor) * BEHIND) + NEAREST
-            rank = match.to(tl.int64) << MATCH_SHIFT | nearness.to(tl.int64) << SOURCE_BITS | end
-            rank = tl.max(tl.where((match >= SHORTEST_MATCH) & (end < length), rank, 0))
-            best = tl.where(grafts == graft, tl.maximum(best, rank), best)
+            away = tl.maximum((end - cursor) * 2, (cursor - end) * 8 - 1)
+            rank = match << MATCH_SHIFT | (away ^ NEAREST)
+            rank = tl.where((match >= SHORTEST) & (end < length), rank, 0)
+            top = tl.max(rank)
+            under = tl.maximum(tl.max(tl.where(rank < top, rank, 0)), tl.minimum(best, top))
+            second = tl.where(grafts == graft, tl.maximum(second, under), second)
+            best = tl.where(grafts == graft, tl.maximum(best, top), best)
         first += splits * BLOCK
-    tl.store(ranks + (request * splits + split) * GRAFT_LANES + grafts, best)
+    ranks += ((request * GRAFT_LANES + grafts) * splits + split) * 2
+    tl.store(ranks, best)
+    tl.store(ranks + 1, second)
 
 
 @triton.jit
@@ -126,72 +188,96 @@ def _read(
     """Tokens of the history followed by the block."""
     past = tl.load(text + at, mask=mask & (at < length), other=NO_TOKEN)
     drafted = tl.load(block + at - length, mask=mask & (at >= length), other=NO_TOKEN)
-    return tl.where(at < length, past.to(tl.int64), drafted)
+    return tl.where(at < length, past, drafted.to(tl.int32))
+
+
+@triton.jit
+def _source(rank: tl.tensor, cursor: tl.tensor) -> tl.tensor:
+    away = (rank & NEAREST) ^ NEAREST
+    return tl.where(rank > 0, cursor + tl.where(away & 1 == 0, away >> 1, -(away + 1 >> 3)), 0)
 
 
 @triton.jit
 def _copy(
-    table: tl.tensor,
+    table: tl.tensor,  # at position 0 of row 0
+    starts: tl.tensor,
+    prompts: tl.tensor,
     lengths: tl.tensor,
     limits: tl.tensor,
+    cursors: tl.tensor,
     rows: tl.tensor,
     blocks: tl.tensor,
     ranks: tl.tensor,
-    tokens: tl.tensor,  # out, and the next two: the fields of Candidates
+    tokens: tl.tensor,  # out, and the next five: the fields of Candidates
     sources: tl.tensor,
     matches: tl.tensor,
-    capacity: int,
+    distances: tl.tensor,
+    origins: tl.tensor,
+    seconded: tl.tensor,
+    stride: int,
     splits: int,
     GAMMA: tl.constexpr,
     GRAFT_LANES: tl.constexpr,
     CHAIN: tl.constexpr,
     CHAIN_LANES: tl.constexpr,
+    LONGEST: tl.constexpr,
 ) -> None:
     request, graft = tl.program_id(0), tl.program_id(1)
     row = tl.load(rows + request)
-    text, length, block = table + row * capacity, tl.load(lengths + row), blocks + request * GAMMA
-    split = tl.arange(0, MOST_SPLITS)
-    ranks += (request * splits + split) * GRAFT_LANES + graft
-    best = tl.max(tl.load(ranks, mask=split < splits, other=0))
-    source, tip = (best & LONGEST_HISTORY).to(tl.int32), length + graft
+    text, block = table + row * stride, blocks + request * GAMMA
+    length, cursor = tl.load(lengths + row), tl.load(cursors + row)
+    lanes = tl.arange(0, 2 * MOST_SPLITS)
+    ranks += (request * GRAFT_LANES + graft) * splits * 2
+    rank = tl.load(ranks + lanes, mask=lanes < 2 * splits, other=0)
+    best = tl.max(rank)
+    second = tl.max(tl.where(rank < best, rank, 0))
+    found, tip = best > 0, length + graft
+    source, other = _source(best, cursor), _source(second, cursor)
 
     back = tl.arange(0, LONGEST_MATCH) + 1
-    inside = back <= source
+    inside = found & (source - back >= tl.load(starts + row)) & (back <= LONGEST)
     there = _read(text, length, block, source - back, inside)
     here = _read(text, length, block, tip - back, inside)
     match = tl.min(tl.where(inside & (there == here), LONGEST_MATCH, back - 1))
 
     # A copy that reaches the tip goes on into its own start, which continues a repeating text.
     offset = tl.arange(0, CHAIN_LANES)
-    copied = offset - graft
-    at = tl.where(copied < 0, tip + copied, source + tl.maximum(copied, 0) % (tip - source))
-    offered = ((best > 0) | (copied < 0)) & (offset < tl.load(limits + row) - length - 1)
-    candidate = request * (GAMMA + 1) + graft
-    token = _read(text, length, block, at, offered)
-    tl.store(tokens + candidate * CHAIN + offset, token, mask=offset < CHAIN)
+    copy = _read(text, length, block, source + offset % (tip - source), found & (offset < CHAIN))
+    rival = _read(text, length, block, other + offset % (tip - other), offset < CHAIN)
+    shared = tl.min(tl.where(copy == rival, CHAIN, offset))
+
+    candidate, space = request * (GAMMA + 1) + graft, tl.load(limits + row) - length - 1
+    tokens += candidate * CHAIN
+    drafted = tl.load(block + offset, mask=(offset < graft) & (offset < space), other=NO_TOKEN)
+    tl.store(tokens + offset, drafted, mask=offset < graft)
+    copy = tl.where(graft + offset < space, copy, NO_TOKEN)
+    tl.store(tokens + graft + offset, copy.to(tl.int64), mask=graft + offset < CHAIN)
+    origin = 1 + (source >= 0).to(tl.int32) + (source >= tl.load(prompts + row)).to(tl.int32)
     tl.store(sources + candidate, source)
     tl.store(matches + candidate, match)
+    tl.store(distances + candidate, tl.where(found, source - cursor, 0))
+    tl.store(origins + candidate, tl.where(found, origin, 0))
+    tl.store(seconded + candidate, tl.where(second > 0, shared + 1, 0))
 
 
 def lookup_triton(
-    history: History, rows: Tensor, block: Tensor, chain: int, span: int
+    history: History, rows: Tensor, block: Tensor, chain: int, span: int, search: Search
 ) -> Candidates:
-    (batch, gamma), capacity = block.shape, history.tokens.shape[1]
+    (batch, gamma), stride = block.shape, history.table.shape[1]
     splits = min(triton.cdiv(span + gamma, BLOCK.value), MOST_SPLITS.value)
     graft_lanes = triton.next_power_of_2(gamma + 1)
-    ranks = rows.new_empty(batch, splits, graft_lanes)
+    cursor = history.cursor if search.cursor else history.start
+    ranks = cursor.new_empty(batch, graft_lanes, splits, 2)
     _scan[batch, splits](
-        history.tokens, history.length, history.cursor, rows, block, ranks,
-        capacity, gamma, graft_lanes,
+        history.tokens, history.start, history.length, cursor, rows, block, ranks,
+        stride, gamma, graft_lanes, gamma * search.grafts, search.shortest,
     )  # fmt: skip
-    out = Candidates(
-        block.new_empty(batch, gamma + 1, chain),
-        history.length.new_empty(batch, gamma + 1),
-        history.length.new_empty(batch, gamma + 1),
-    )
+    facts = (cursor.new_empty(batch, gamma + 1) for _ in Candidates._fields[1:])
+    out = Candidates(block.new_empty(batch, gamma + 1, chain), *facts)
     _copy[batch, gamma + 1](
-        history.tokens, history.length, history.limit, rows, block, ranks, *out,
-        capacity, splits, gamma, graft_lanes, chain, triton.next_power_of_2(chain),
+        history.tokens, history.start, history.prompt, history.length, history.limit, cursor,
+        rows, block, ranks, *out,
+        stride, splits, gamma, graft_lanes, chain, triton.next_power_of_2(chain), search.longest,
     )  # fmt: skip
     return out
 

@@ -8,7 +8,7 @@ graph pads the batch with a row that was never admitted, for which they change n
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +19,22 @@ from hspark_kernels.accept import Gains, accept
 from hspark_kernels.allocate import Slots, allocate
 from hspark_kernels.choose import Chains, choose
 from hspark_kernels.common import NO_TOKEN, History
-from hspark_kernels.lookup import lookup
-from hspark_kernels.price import price
+from hspark_kernels.learn import learn
+from hspark_kernels.lookup import Candidates, Search, lookup
+from hspark_kernels.model import TERMS, Model
+from hspark_kernels.price import Prices, price
 from sglang_hspark.cost.curve import CostCurve
-from sglang_hspark.policy.budget import next_survival, tier_and_price
+from sglang_hspark.policy.budget import costs_of, tier_and_price
+from sglang_hspark.policy.calibration import Calibration
+from sglang_hspark.policy.forecast import Forecast, Ints, demand_of
 from sglang_hspark.policy.relay import Relay
+from sglang_hspark.policy.respelling import Respeller, room_for
+from sglang_hspark.policy.settings import HSPARK, Setting
 
-# Provisional, set by hand: a copied token is accepted with a chance of 0.42 after a run of 2
-# tokens, 0.96 after 32 and 0.997 after 256.
-COPY_WEIGHTS = (-1.2, 1.25)
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+QUOTING_RUN = 16  # from this run on, tokens quote the history and call for no respelling
 
 
 class Shape(NamedTuple):
@@ -40,10 +47,11 @@ class Shape(NamedTuple):
 
 
 class Plan(NamedTuple):
-    rows: NDArray[np.int64]  # the batch, by pool row
+    rows: Ints  # the batch, by pool row
     tier: int
     price: float
-    span: int  # no history in the batch is longer
+    span: int  # no history in the batch is longer, with its respellings
+    cases: Ints  # how the forecast saw each request
 
 
 class Proposal(NamedTuple):
@@ -53,86 +61,147 @@ class Proposal(NamedTuple):
 
 
 class Policy:
-    def __init__(self, shape: Shape, curve: CostCurve, device: torch.device) -> None:
-        self.shape, self.curve = shape, curve
+    def __init__(
+        self,
+        shape: Shape,
+        curve: CostCurve,
+        device: torch.device,
+        setting: Setting = HSPARK,
+        calibration: Calibration | None = None,
+        tokenizer: "Tokenizer | None" = None,
+    ) -> None:
+        """The calibration defaults to the shipped one. With no tokenizer nothing is respelled."""
+        self.shape, self.curve, self.setting = shape, curve, setting
+        ideas = setting.ideas
+        self._search = Search(
+            setting.shortest_match, setting.longest_match, "grafts" in ideas, "cursor" in ideas
+        )
+        self._respeller = None
+        if tokenizer is not None and "respelling" in ideas:
+            self._respeller = Respeller(tokenizer, shape.pool, shape.vocab)
         # Scratch for `accept`, past an end that overlap scheduling can overshoot by a token.
         capacity = shape.context + 1 + shape.chain + 1
-        self.history = History(
-            torch.zeros(shape.pool, capacity, dtype=torch.int32, device=device),
-            *torch.zeros(3, shape.pool, dtype=torch.int32, device=device),
-        )
-        self.history.length.fill_(1)  # a history always has an anchor, the padding's too
-        self._weights = torch.tensor(COPY_WEIGHTS, dtype=torch.float32, device=device)
-        self._terms = torch.zeros(3, dtype=torch.float32, device=device)  # price, requests, tier
-        self._relay: Relay[tuple[NDArray[np.int64], NDArray[np.int64]]] = Relay(device)
+        room = room_for(shape.context) if self._respeller else 0
+        self.history = History.empty(shape.pool, room, capacity, device)
+        prior = getattr(calibration or Calibration.load(), setting.prior)
+        weights = [getattr(prior, term) for term in TERMS]
+        self.model = Model.unlearned(torch.tensor(weights, dtype=torch.float32, device=device))
+        # The three costs of `choose`, then the two sizes of `allocate`.
+        self._terms = torch.zeros(5, dtype=torch.float32, device=device)
+        self._relay: Relay[tuple[Plan, Ints]] = Relay(device)
+        self._forecast = Forecast(shape.pool, shape.gamma, shape.chain, "forecast" in ideas)
         self._tenancy = np.zeros(shape.pool, np.int64)  # counts a row's owners
+        self._start = np.zeros(shape.pool, np.int64)
         self._length = np.zeros(shape.pool, np.int64)  # at most one step behind the device's
-        self._survival = np.zeros((shape.pool, shape.chain), np.float32)
 
     def reset(self) -> None:
         """Forget, in place, whatever past steps taught: the start-up steps are not traffic."""
         self._relay = Relay(self._terms.device)
+        self._forecast.reset()
+        for learned in self.model[1:]:
+            learned.zero_()
+        if self._respeller:
+            self._respeller.reset()
 
     def admit(self, row: int, tokens: Sequence[int], anchor: Tensor, limit: int) -> None:
         """Give `row` to a request with `tokens` then `anchor` so far, and `limit` at the most."""
-        ids = np.asarray(tokens, dtype=np.int64)
-        ids = np.where((ids >= 0) & (ids < self.shape.vocab), ids, NO_TOKEN.value)
-        staged = torch.from_numpy(ids.astype(np.int32))
-        if self.history.tokens.is_cuda:
-            staged = staged.pin_memory()
-        self.history.tokens[row, : len(ids)].copy_(staged, non_blocking=True)
-        self.history.tokens[row, len(ids)].copy_(anchor)
-        self.history.length[row].fill_(len(ids) + 1)
-        self.history.limit[row].fill_(min(limit, self.shape.context))
-        self.history.cursor[row].fill_(0)
+        history, ids = self.history, self._write(row, 0, np.asarray(tokens, dtype=np.int64))
+        history.tokens[row, len(ids)].copy_(anchor)
+        history.start[row].fill_(0)
+        history.prompt[row].fill_(len(ids))
+        history.length[row].fill_(len(ids) + 1)
+        history.limit[row].fill_(min(limit, self.shape.context))
+        history.cursor[row].fill_(0)
         self._tenancy[row] += 1
-        self._length[row] = len(ids) + 1
-        self._survival[row] = np.arange(self.shape.chain) < self.shape.gamma
+        self._start[row], self._length[row] = 0, len(ids) + 1
+        self._forecast.admit(row)
+        if self._respeller:
+            self._respeller.admit(row, ids)
 
     def plan(self, rows: Sequence[int], tier: int | None = None) -> Plan:
         """The step's price and, unless dictated, its `tier`, from what the host can know without
         waiting. Both are sent to the device."""
-        self._update_guesses()
-        batch = np.asarray(rows, dtype=np.int64)
-        length = self._length[batch]
-        best, slot_price = tier_and_price(
-            self._survival[batch], self.curve, int(length.sum()), self.shape.row_cap
+        self._take_in_results()
+        batch, shape = np.asarray(rows, dtype=np.int64), self.shape
+        size, context = len(batch), int(self._length[batch].sum())
+        row_ms, overhead, per_token = (
+            costs_of(self.curve, size, shape.row_cap)
+            if "savings" in self.setting.ideas
+            else (None, 0.0, 0.0)
         )
-        span = min(int(length.max()) + self.shape.chain + 1, self.shape.context + 1)
-        plan = Plan(batch, tier or best, slot_price, span)
-        terms = plan.price, len(batch), plan.tier
+        demand, cases = self._forecast.guess(batch, overhead + per_token * context / size)
+        best, slot_price = tier_and_price(demand, self.curve, size, context, shape.row_cap, row_ms)
+        tier = tier or best
+        if self._respeller:
+            step_ms = float(self.curve.step_ms(np.array([tier]), size, context)[0])
+            for row, ids in self._respeller.advance(step_ms):
+                self._prepend(row, ids)
+        terms = slot_price, overhead, per_token, size, tier
         staged = torch.tensor(terms, dtype=torch.float32, pin_memory=self._terms.is_cuda)
         self._terms.copy_(staged, non_blocking=True)
-        return plan
+        length = np.minimum(self._length[batch] + shape.chain + 1, shape.context + 1)
+        return Plan(batch, tier, slot_price, int((length - self._start[batch]).max()), cases)
 
     def propose(
         self, rows: Tensor, block: Tensor, confidence: Tensor, greedy: Tensor, span: int
     ) -> Proposal:
         """Each request's chain and its share of the tier, given DSpark's `block` [batch, gamma].
 
-        `rows` is the plan's, on the device, and `span` at least the plan's. A request that is not
-        `greedy` sampled its block.
+        `rows` is the plan's, on the device, and `span` about the plan's or more. A request that
+        is not `greedy` sampled its block.
         """
-        candidates = lookup(self.history, rows, block, self.shape.chain, span)
-        survival = price(candidates, confidence, greedy, self._weights)
-        chains = choose(candidates, survival, greedy, self._terms[:1])
-        return Proposal(rows, chains, allocate(chains.survival, self._terms[1:]))
+        candidates = lookup(self.history, rows, block, self.shape.chain, span, self._search)
+        prices = self._price(candidates, confidence, greedy)
+        chains = choose(candidates, prices, greedy, self.history.length, rows, self._terms[:3])
+        return Proposal(rows, chains, allocate(chains.bid, self._terms[3:]))
 
     def commit(self, proposal: Proposal, verdicts: Tensor) -> Gains:
-        """Accept against the target's `verdicts`, one for each row of the tier."""
-        return accept(self.history, *proposal, verdicts)
+        """Accept against the target's `verdicts`, one for each row of the tier, and learn."""
+        gains = accept(self.history, *proposal, verdicts)
+        if "learning" in self.setting.ideas:
+            learn(self.model, proposal.chains, gains)
+        return gains
 
     def report(self, plan: Plan, proposal: Proposal, gains: Gains) -> None:
         """Start the step's results, without their padding, on their way to the host."""
         _, chains, slots = proposal
-        label = plan.rows, self._tenancy[plan.rows]
-        self._relay.send(label, chains.survival, chains.graft, slots.granted, gains.length)
+        results = chains.bid, chains.graft, chains.match, slots.granted, gains.length, gains.tokens
+        self._relay.send((plan, self._tenancy[plan.rows]), *results)
 
-    def _update_guesses(self) -> None:
+    def _price(self, candidates: Candidates, confidence: Tensor, greedy: Tensor) -> Prices:
+        disagreement = "disagreement" in self.setting.ideas
+        return price(candidates, confidence, greedy, self.model, disagreement)
+
+    def _take_in_results(self) -> None:
         if (results := self._relay.receive()) is None:
             return
-        (rows, tenancy), (survival, graft, granted, gained) = results
-        stayed = tenancy == self._tenancy[rows]
-        unbroken = (gained > granted) & (granted > graft)
-        self._survival[rows[stayed]] = next_survival(survival, gained, unbroken)[stayed]
-        self._length[rows[stayed]] += gained[stayed]
+        (plan, tenancy), (bid, graft, match, granted, gained, tokens) = results
+        demand = demand_of(bid)
+        self._forecast.observe(plan.cases, demand)
+        stayed = tenancy == self._tenancy[plan.rows]
+        rows, run = plan.rows[stayed], (match + gained - 1 - graft) * (gained > graft)
+        self._forecast.follow(rows, demand[stayed], run[stayed], (gained > granted)[stayed])
+        self._length[rows] += gained[stayed]
+        if self._respeller:
+            wrote = stayed & (run < QUOTING_RUN)
+            self._respeller.notice(
+                plan.rows[wrote], tokens[wrote, : QUOTING_RUN + self.shape.gamma]
+            )
+
+    def _prepend(self, row: int, ids: NDArray[np.int32]) -> None:
+        """Puts as much of the end of `ids` as there is room for before the row's history."""
+        if (space := self.history.room + int(self._start[row])) > 0:
+            text = np.append(ids, NO_TOKEN.value)[-space:]
+            self._start[row] = start = int(self._start[row]) - len(text)
+            self._write(row, start, text)
+            self.history.start[row].fill_(start)
+
+    def _write(self, row: int, position: int, tokens: Ints) -> NDArray[np.int32]:
+        """Returns what was written: ids that the target cannot embed are never drafted."""
+        known = (tokens >= 0) & (tokens < self.shape.vocab)
+        ids = np.where(known, tokens, NO_TOKEN.value).astype(np.int32)
+        staged, column = torch.from_numpy(ids), self.history.room + position
+        if self.history.table.is_cuda:
+            staged = staged.pin_memory()
+        self.history.table[row, column : column + len(ids)].copy_(staged, non_blocking=True)
+        return ids

@@ -14,7 +14,16 @@ def test_every_kernel_compiles_ahead_of_time(arch, monkeypatch):
     run = subprocess.run([sys.executable, SCRIPT, str(arch)], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     built = json.loads(run.stdout)
-    assert list(built) == ["_scan", "_copy", "_price", "_choose", "_allocate", "_draw", "_accept"]
+    assert list(built) == [
+        "_scan",
+        "_copy",
+        "_price",
+        "_choose",
+        "_allocate",
+        "_draw",
+        "_accept",
+        "_learn",
+    ]
     for kernel in built.values():
         assert kernel["target"].rstrip("a") == f"sm_{arch}"
         assert kernel["cubin_bytes"] > 0

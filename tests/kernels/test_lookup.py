@@ -5,42 +5,68 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hspark_kernels.lookup import lookup_torch, lookup_triton
+from hspark_kernels.lookup import Search, lookup_torch, lookup_triton
 from support.kernels import both, history_of
 
 
-def lookup(texts, blocks, chain=12, slack=0, **state):
+def lookup(texts, blocks, chain=12, slack=0, search=Search(), **state):  # noqa: B008
     history, rows = history_of(texts, **state)
-    span = max(map(len, texts)) + slack
-    return both(lookup_triton, lookup_torch, history, rows, torch.tensor(blocks), chain, span)
+    span, blocks = max(map(len, texts)) + slack, torch.tensor(blocks)
+    return both(lookup_triton, lookup_torch, history, rows, blocks, chain, span, search)
 
 
-def by_definition(text, prefix, cursor):
-    """(match, source), by trying every source."""
+def by_definition(text, prefix, cursor, chain, search):
+    """(match, source, seconded), by trying every source."""
     whole = text + prefix
 
+    def shared(ours, theirs):
+        pairs = list(zip(ours, theirs, strict=False))
+        return next((n for n, (a, b) in enumerate(pairs) if a != b), len(pairs))
+
     def match(source):
-        pairs = zip(whole[:source][::-1], whole[::-1], strict=False)
-        return min(next((n for n, (a, b) in enumerate(pairs) if a != b), source), 256)
+        return min(shared(whole[:source][::-1], whole[::-1]), search.longest)
 
     def rank(source):
-        return min(match(source), 32), -max(source - cursor, 4 * (cursor - source)), source
+        return min(match(source), 15), -max(source - cursor, 4 * (cursor - source)), -source
 
-    source = max(range(len(text)), key=rank)
-    return (match(source), source) if match(source) >= 2 else (0, 0)
+    sources = sorted((s for s in range(len(text)) if match(s) >= search.shortest), key=rank)[::-1]
+    if not sources or (prefix and not search.grafts):
+        return 0, 0, 0
+    copies = [(whole[source:] * chain)[:chain] for source in sources[:2]]
+    return match(sources[0]), sources[0], 1 + shared(*copies) if sources[1:] else 0
 
 
-@settings(max_examples=15)
-@given(st.integers(0, 2**32), st.integers(1, 8), st.sampled_from([1, 2, 3, 30]))
-def test_finds_the_best_match_after_every_prefix(seed, gamma, alphabet):
+@settings(max_examples=25)
+@given(
+    st.integers(0, 2**32),
+    st.integers(1, 8),
+    st.sampled_from([1, 2, 3, 30]),
+    st.sampled_from([Search(), Search(), Search(5, 15, grafts=False, cursor=False)]),
+)
+def test_finds_the_best_match_after_every_prefix(seed, gamma, alphabet, search):
     rng = random.Random(seed)
     texts = [rng.choices(range(alphabet), k=rng.choice([1, 2, 5, 40, 150])) for _ in range(2)]
     blocks = [rng.choices(range(alphabet), k=gamma) for _ in texts]
     cursors = [rng.randrange(len(text)) for text in texts]
-    found = lookup(texts, blocks, rng.choice([8, 13, 127]), rng.randrange(9), cursors=cursors)
-    for i, (text, block, cursor) in enumerate(zip(texts, blocks, cursors, strict=True)):
-        pairs = list(zip(found.match[i].tolist(), found.source[i].tolist(), strict=True))
-        assert pairs == [by_definition(text, block[:j], cursor) for j in range(gamma + 1)]
+    starts = [rng.choice([0, -rng.randrange(len(text))]) for text in texts]
+    state = {"starts": starts, "cursors": [a + b for a, b in zip(starts, cursors, strict=True)]}
+    chain = rng.choice([8, 13, 127])
+    found = lookup(texts, blocks, chain, rng.randrange(9), search, **state)
+    for i, (text, block) in enumerate(zip(texts, blocks, strict=True)):
+        source = (found.source[i] - starts[i]) * (found.match[i] > 0)
+        got = torch.stack([found.match[i], source, found.seconded[i]], dim=1).tolist()
+        cursor = cursors[i] * search.cursor
+        wanted = [by_definition(text, block[:j], cursor, chain, search) for j in range(gamma + 1)]
+        assert list(map(tuple, got)) == wanted
+
+
+@pytest.mark.parametrize(("pair", "source", "origin"), [(1, -7, 1), (12, 4, 2), (22, 14, 3)])
+def test_a_copy_knows_where_it_comes_from(pair, source, origin):
+    text = [*range(30), pair, pair + 1]
+    found = lookup([text], [[99]], starts=[-10], prompts=[10], cursors=[5])
+    assert found.tokens[0, 0, 0] == pair + 2
+    assert (found.source[0, 0], found.origin[0, 0]) == (source, origin)
+    assert found.distance[0].tolist() == [source - 5, 0]
 
 
 def test_a_graft_resumes_the_copy_past_an_edit():

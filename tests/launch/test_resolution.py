@@ -48,7 +48,7 @@ def changed(source, folder, **changes):
 def test_it_resolves_to_a_wide_dspark_under_overlap_scheduling(launch, name):
     cfg = resolving_view(launch(algorithm=name))
     assert cfg.speculative_algorithm == "DSPARK"
-    assert (cfg.speculative_dspark_block_size, cfg.speculative_num_draft_tokens) == (7, 128)
+    assert (cfg.speculative_dspark_block_size, cfg.speculative_num_draft_tokens) == (7, 256)
     assert not cfg.disable_overlap_schedule
 
 

@@ -4,30 +4,79 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sglang_hspark.cost.curve import CostCurve
-from sglang_hspark.policy.budget import next_survival, tier_and_price
+from sglang_hspark.policy.budget import costs_of, tier_and_price
+from sglang_hspark.policy.forecast import KEPT, SAVINGS, Forecast, demand_of
 
 CURVE = CostCurve(base_ms=10, verify_tokens=[0, 100], verify_ms=[0, 100], tier_tokens=2)
 
 
+def demand(savings):
+    savings = np.array(savings, np.float32)
+    return demand_of(savings / (1 + savings))
+
+
+def scenarios(*batches):
+    return np.array([demand(savings).sum(axis=0) for savings in batches], np.float32)
+
+
+def test_demand_counts_the_tokens_that_save_so_much():
+    counts = demand([[64, 4, 4, 0.25, 0], [0] * 5])
+    at = SAVINGS.searchsorted([2**-7, 0.25, 0.3, 4, 5, 64, 80])
+    assert counts[:, at].tolist() == [[4, 4, 3, 3, 1, 1, 0], [0] * 7]
+
+
 def test_the_tier_of_highest_goodput_and_its_price():
-    # Tiers of 2, 4 and 6 rows give 2 / 12, 3.5 / 14 and 3.7 / 16 tokens a millisecond.
-    survival = np.array([[0.9, 0.1], [0.6, 0.1]], np.float32)
-    assert tier_and_price(survival, CURVE, 0, 100) == (4, pytest.approx(3.5 / 14))
+    # Tiers of 2, 4 and 6 rows give 2 / 12, 3.5 / 14 and 3.75 / 16 tokens a millisecond.
+    guess = scenarios([[1, 0.125], [0.5, 0.125]])
+    assert tier_and_price(guess, CURVE, 2, 0, 100, None) == (4, pytest.approx(3.5 / 14))
 
 
-@given(st.integers(1, 40), st.integers(2, 30), st.integers(1, 300), st.floats(0, 1))
-def test_a_tier_holds_every_anchor_and_no_more_than_it_may(batch, chain, row_cap, chance):
-    survival = np.full((batch, chain), chance, np.float32).cumprod(axis=1)
-    tier, price = tier_and_price(survival, CURVE, 0, row_cap)
+@pytest.mark.parametrize(("barren", "tier"), [(0, 10), (2, 10), (4, 2)])
+def test_rows_are_bought_while_they_save_more_than_they_cost_on_average(barren, tier):
+    guess = scenarios([[4] * 9 + [0.5] * 9], *[[[0]]] * barren)
+    assert tier_and_price(guess, CURVE, 1, 0, 100, row_ms=1) == (tier, 1)
+
+
+@given(st.integers(1, 40), st.integers(2, 30), st.integers(1, 300), st.floats(0, 1), st.booleans())
+def test_a_tier_holds_every_anchor_and_no_more_than_it_may(batch, chain, row_cap, chance, saves):
+    guess = scenarios(np.full((batch, chain), chance).cumprod(axis=1) * (50 if saves else 1))
+    tier, price = tier_and_price(guess, CURVE, batch, 0, row_cap, 1 if saves else None)
     assert batch <= tier <= max(batch, row_cap)
     assert tier - batch * (chain + 1) <= max(CURVE.tier_tokens, 0.12 * tier)
     assert 0 < price <= 1
 
 
-@pytest.mark.parametrize(
-    ("unbroken", "guess"), [(True, [0.9, 0.81, 0.729, 0.6561]), (False, [0.5, 0.25, 0.225, 0.2025])]
-)
-def test_an_unbroken_copy_is_expected_to_grow_surer(unbroken, guess):
-    survival = np.array([[0.5, 0.5, 0.9, 0.9]], np.float32).cumprod(axis=1)
-    got = next_survival(survival, np.array([2]), np.array([unbroken]))
-    assert got[0] == pytest.approx(guess)
+def test_a_requests_overhead_is_its_share_of_the_step():
+    assert costs_of(CURVE, 2, 100) == pytest.approx((1, 5, 0))
+    flat = CostCurve(base_ms=10, verify_tokens=[0, 100], verify_ms=[0, 0])
+    assert costs_of(flat, 2, 1).overhead == pytest.approx(1999)
+
+
+def copying_request(forecast, row, then, overhead=20):
+    """Its guess once it is deep in a copy, before it asks for `then` tokens."""
+    rows = np.array([row])
+    forecast.admit(row)
+    forecast.follow(rows, demand([[2] * 3]), np.array([200]), np.array([True]))
+    guess, cases = forecast.guess(rows, overhead)
+    forecast.observe(cases, demand([[2] * then]))
+    return set(guess[:, 0].tolist())
+
+
+def test_the_forecast_is_what_followed_the_same_situation():
+    forecast = Forecast(3, 7, 127, learns=True)
+    assert copying_request(forecast, 0, then=50) == {127}
+    assert copying_request(forecast, 1, then=9) == {50}
+    assert copying_request(forecast, 0, then=9) == {50, 9}
+    assert copying_request(forecast, 0, then=1, overhead=700) == {127}
+    forecast.admit(2)
+    assert set(forecast.guess(np.array([2]), 20)[0][:, 0]) == {7}
+    for _ in range(KEPT):
+        seen = copying_request(forecast, 0, then=9)
+    assert seen == {9}
+    forecast.reset()
+    assert copying_request(forecast, 0, then=9) == {127}
+
+
+def test_the_papers_forecast_is_how_the_request_last_looked():
+    forecast = Forecast(1, 7, 127, learns=False)
+    assert [copying_request(forecast, 0, then=50) for _ in range(2)] == [{3}, {3}]

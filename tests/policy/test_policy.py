@@ -13,14 +13,16 @@ from torch.utils._pytree import tree_map
 
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.policy.policy import Policy, Shape
+from sglang_hspark.policy.settings import DSPARK, PAPER
 
 GAMMA, VOCAB = 7, 5000
 CHEAP = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 2])
 DEAR = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 512])
 
 
-def new_policy(curve=CHEAP, chain=127, row_cap=4096):
-    return Policy(Shape(5, 2048, VOCAB, GAMMA, chain, row_cap), curve, torch.device("cpu"))
+def new_policy(curve=CHEAP, chain=127, row_cap=4096, **options):
+    shape = Shape(5, 2048, VOCAB, GAMMA, chain, row_cap)
+    return Policy(shape, curve, torch.device("cpu"), **options)
 
 
 def admit(policy, row, prompt, output):
@@ -101,6 +103,7 @@ def test_dear_slots_shorten_the_chains():
     text = list(range(400))
     cheap, dear = (serve(new_policy(curve), text, text) for curve in (CHEAP, DEAR))
     assert max(p.plan.tier for p in dear) < 128 <= max(p.plan.tier for p in cheap)
+    cheap, dear = (serve(new_policy(curve, setting=PAPER), text, text) for curve in (CHEAP, DEAR))
     assert dear[-1].plan.price > 2 * cheap[-1].plan.price
 
 
@@ -130,13 +133,51 @@ def test_the_plan_knows_nothing_of_the_last_step():
 
 
 def test_a_row_keeps_nothing_of_its_last_owner():
-    policy, secret = new_policy(), list(range(100, 700))
-    serve(policy, secret, secret)
-    used = serve(policy, secret[:5], secret[5:40])
-    fresh = serve(new_policy(), secret[:5], secret[5:40])
-    for ours, theirs in zip(used, fresh, strict=True):
+    """Whether or not the next request guesses the last one's text, it is served alike."""
+    secret, served = list(range(100, 700)), []
+    for text in (secret, [token + 1000 for token in secret]):
+        serve(policy := new_policy(), text, text)
+        served.append(serve(policy, secret[:5], secret[5:40]))
+    for ours, theirs in zip(*served, strict=True):
         assert ours.plan.tier == theirs.plan.tier
-        assert ours.chains.tokens.equal(theirs.chains.tokens)
+        torch.testing.assert_close(ours.chains, theirs.chains, atol=0, rtol=0)
+
+
+def test_a_reset_forgets_all_that_was_learned():
+    text = list(range(400))
+    edited, used = [t + 1000 if t % 20 == 9 else t for t in text], new_policy()
+    first = serve(used, text, edited)
+    second = serve(used, text, edited)
+    assert not first[3].chains.survival.equal(second[3].chains.survival)
+    places = [field.data_ptr() for field in used.model]
+    used.reset()
+    assert [field.data_ptr() for field in used.model] == places
+    for ours, theirs in zip(first, serve(used, text, edited), strict=True):
+        torch.testing.assert_close((ours.chains, ours.slots), (theirs.chains, theirs.slots))
+
+
+def test_an_overconfident_drafter_is_found_out():
+    policy, novel = new_policy(), list(range(1000, 1300))
+    admit(policy, 1, [1, 2], novel)
+    wrong, sure, rows = torch.full((1, GAMMA), 7), torch.full((1, GAMMA), 0.95), torch.tensor([1])
+    chances = []
+    for token in novel[1:60]:
+        plan = policy.plan([1])
+        proposal = policy.propose(rows, wrong, sure, torch.tensor([True]), plan.span)
+        policy.report(plan, proposal, policy.commit(proposal, torch.full((plan.tier,), token)))
+        chances.append(proposal.chains.survival[0, 0].item())
+    assert chances[0] == pytest.approx(0.95)
+    assert chances[-1] < 0.05
+
+
+@pytest.mark.parametrize(("setting", "longest"), [(PAPER, 15), (DSPARK, GAMMA)])
+def test_the_baselines_neither_graft_nor_learn(setting, longest):
+    text, policy = list(range(600)), new_policy(chain=15, setting=setting)
+    edited = [t + 1000 if t % 50 == 25 else t for t in text]
+    proposals = serve(policy, text, edited, drafter_knows=5)
+    assert max((p.chains.tokens >= 0).sum() for p in proposals) == longest
+    assert all(p.slots.granted <= p.chains.graft for p in proposals if p.chains.graft > 0)
+    assert not policy.model.correction.any()
 
 
 @pytest.mark.parametrize("odd", [VOCAB, 2**40 + 7, -5])

@@ -2,7 +2,7 @@
 
 from support.live import CHEAP_ROWS, live_tiny
 
-OURS = {"_scan", "_copy", "_price", "_choose", "_allocate", "_accept"}
+OURS = {"_scan", "_copy", "_price", "_choose", "_allocate", "_accept", "_learn"}
 
 
 def test_the_kernels_serve_exactly(tiny, tmp_path, reference, prompts):

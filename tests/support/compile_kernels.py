@@ -17,10 +17,12 @@ from hspark_kernels.allocate import allocate_triton
 from hspark_kernels.choose import choose_triton
 from hspark_kernels.common import History
 from hspark_kernels.draw import draw_triton
-from hspark_kernels.lookup import lookup_triton
+from hspark_kernels.learn import learn_triton
+from hspark_kernels.lookup import Search, lookup_triton
+from hspark_kernels.model import TERMS, Model
 from hspark_kernels.price import price_triton
 
-BATCH, GAMMA, CHAIN, TIER, VOCAB, CONTEXT = 4, 7, 127, 64, 151936, 40960
+BATCH, GAMMA, CHAIN, TIER, VOCAB, CONTEXT = 4, 7, 255, 64, 151936, 40960
 built, launch = {}, triton.JITFunction.run
 
 
@@ -39,13 +41,16 @@ triton.runtime.driver.set_active(
     )
 )
 
-history = History(torch.empty(8, CONTEXT).int(), *torch.empty(3, 8).int())
+history = History.empty(8, 65536, CONTEXT, torch.device("cpu"))
+model = Model.unlearned(torch.zeros(len(TERMS)))
 rows, greedy = torch.arange(BATCH), torch.ones(BATCH).bool()
-candidates = lookup_triton(history, rows, torch.zeros(BATCH, GAMMA).long(), CHAIN, CONTEXT)
-survival = price_triton(candidates, torch.empty(BATCH, GAMMA), greedy, torch.empty(2))
-chains = choose_triton(candidates, survival, greedy, torch.empty(1))
-slots = allocate_triton(chains.survival, torch.empty(2))
+candidates = lookup_triton(
+    history, rows, torch.zeros(BATCH, GAMMA).long(), CHAIN, CONTEXT, Search()
+)
+prices = price_triton(candidates, torch.empty(BATCH, GAMMA), greedy, model, True)
+chains = choose_triton(candidates, prices, greedy, history.length, rows, torch.empty(3))
+slots = allocate_triton(chains.bid, torch.empty(2))
 target, drafter = torch.empty(TIER, VOCAB), torch.empty(BATCH, GAMMA, VOCAB)
 verdicts = draw_triton(target, drafter, chains.tokens, chains.graft, slots, torch.empty(TIER, 2))
-accept_triton(history, rows, chains, slots, verdicts)
+learn_triton(model, chains, accept_triton(history, rows, chains, slots, verdicts))
 print(json.dumps(built))

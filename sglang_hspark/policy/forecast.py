@@ -1,0 +1,90 @@
+"""The host's guess at the bids that the device is about to make.
+
+A request's demand counts its tokens that save at least each of SAVINGS. The host knows only how
+the request stood two steps ago: its situation. So it keeps the demands that lately followed each
+situation, and deals them out to the batch in several scenarios. Until it has any, a request is
+taken to look as it last did, and an unbroken copy to go on.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hspark_kernels.common import TOP_LEVEL
+
+SAVINGS = np.exp2(np.arange(-28, 36, dtype=np.float32) / 4)  # in rows
+
+# Situations. The last three are copies, accepted to their last granted token, by their run.
+FIRST_STEP, SECOND_STEP, NOVEL, BROKEN, COPYING = range(5)
+COPY_RUNS = np.array([8, 32, 128])
+SITUATIONS = COPYING + len(COPY_RUNS)
+
+REGIMES = 7  # savings grow with a request's overhead, so each fourfold of it is kept apart
+KEPT = 256  # demands for each situation in each regime
+DRAWS = 256  # scenarios x requests, within the next two
+FEWEST_SCENARIOS, MOST_SCENARIOS = 8, 48
+
+_BIDS = (np.arange(TOP_LEVEL.value + 1) + 0.5) / (TOP_LEVEL.value + 1)
+_SAVINGS_REACHED = (SAVINGS / 2 ** (1 / 8)).searchsorted(_BIDS / (1 - _BIDS))  # by level
+
+Ints = NDArray[np.int64]
+
+
+def demand_of(bid: NDArray[np.float32]) -> Ints:
+    """[batch, savings], from the bids [batch, chain] of `choose`."""
+    batch, bins = len(bid), len(SAVINGS) + 1
+    reached = _SAVINGS_REACHED.take((bid * TOP_LEVEL.value).astype(np.intp), mode="clip")
+    reached += np.arange(0, batch * bins, bins)[:, None]
+    counts = np.bincount(reached.ravel(), minlength=batch * bins).reshape(batch, bins)
+    return bid.shape[1] - counts[:, :-1].cumsum(axis=1)
+
+
+class Forecast:
+    def __init__(self, pool: int, gamma: int, chain: int, learns: bool) -> None:
+        self._gamma, self._chain, self._learns = gamma, chain, learns
+        self._situation = np.zeros(pool, np.int64)
+        self._run = np.zeros(pool, np.int64)
+        self._seen = np.zeros(REGIMES * SITUATIONS, np.int64)
+        # A ring for each case (a regime and a situation), then each pool row's last demand.
+        self._rings = len(self._seen) * KEPT
+        self._demands = np.zeros((self._rings + pool, len(SAVINGS)), np.float32)
+
+    def reset(self) -> None:
+        self._seen[:] = 0
+
+    def admit(self, row: int) -> None:
+        self._situation[row] = FIRST_STEP
+
+    def guess(self, rows: Ints, overhead: float) -> tuple[NDArray[np.float32], Ints]:
+        """The batch's demand [scenarios, savings], and each request's case for `observe`."""
+        situation = self._situation[rows]
+        if len(new := rows[situation == FIRST_STEP]):  # gamma certain tokens of novel text
+            self._demands[self._rings + new] = self._gamma * (1 + overhead / 4 >= SAVINGS)
+            self._situation[new] = SECOND_STEP
+        regime = min(int(overhead).bit_length() // 2, REGIMES - 1)
+        cases = regime * SITUATIONS + situation
+        scenarios = min(max(DRAWS // len(rows), FEWEST_SCENARIOS), MOST_SCENARIOS)
+        seen = self._seen[cases, None]
+        if self._learns and len(unseen := rows[(seen[:, 0] == 0) & (situation >= COPYING)]):
+            onward = np.minimum(4 * self._run[unseen, None], self._chain)
+            onward = onward * (overhead**0.5 / 8 >= SAVINGS)  # about a token's there, at even odds
+            self._demands[self._rings + unseen] = self._demands[self._rings + unseen].clip(onward)
+        age = np.arange(len(rows) * scenarios).reshape(len(rows), -1) % seen.clip(1, KEPT)
+        kept = cases[:, None] * KEPT + (seen - 1 - age) % KEPT
+        drawn = np.where(seen > 0, kept, self._rings + rows[:, None])
+        return self._demands.take(drawn, axis=0).sum(axis=0), cases
+
+    def observe(self, cases: Ints, demand: Ints) -> None:
+        """What requests in these `cases` went on to ask for."""
+        if self._learns:
+            counts = (cases[:, None] % SITUATIONS == np.arange(SITUATIONS)).cumsum(axis=0)
+            earlier = counts[np.arange(len(cases)), cases % SITUATIONS] - 1
+            self._demands[cases * KEPT + (self._seen[cases] + earlier) % KEPT] = demand
+            self._seen += np.bincount(cases, minlength=len(self._seen))
+
+    def follow(self, rows: Ints, demand: Ints, run: Ints, unbroken: NDArray[np.bool_]) -> None:
+        """How `rows` came out of a step: with what `run`, and whether all granted was accepted."""
+        longer = COPY_RUNS.searchsorted(run, side="right") - 1
+        self._situation[rows] = np.where(
+            longer < 0, NOVEL, np.where(unbroken, COPYING + longer, BROKEN)
+        )
+        self._demands[self._rings + rows], self._run[rows] = demand, run

@@ -1,0 +1,24 @@
+"""The policies by name. Each is a setting of the one Policy."""
+
+from typing import NamedTuple
+
+LONGEST_CHAIN = 255
+
+# What ours adds to the paper's, beside longer chains and matches. docs/method.md explains each.
+IDEAS = ("grafts", "cursor", "disagreement", "respelling", "learning", "savings", "forecast")
+
+
+class Setting(NamedTuple):
+    chain: int  # the longest chain, unless the user gives another
+    shortest_match: int
+    longest_match: int
+    prior: str  # which of the calibration's fits prices a copy
+    ideas: frozenset[str] = frozenset()
+    drafts_greedily: bool = False  # for sampled requests too
+
+
+HSPARK = Setting(LONGEST_CHAIN, 2, 256, "hspark", frozenset(IDEAS))
+PAPER = Setting(15, 5, 15, "paper", drafts_greedily=True)
+DSPARK = PAPER._replace(shortest_match=2**30, drafts_greedily=False)  # no match is long enough
+
+SETTINGS = {"hspark": HSPARK, "paper": PAPER, "dspark": DSPARK}

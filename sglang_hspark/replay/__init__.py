@@ -1,0 +1,1 @@
+"""The policy without a model: traces, their replay, and the fit of a calibration."""

@@ -1,0 +1,101 @@
+"""Fits a copied token's prior to text, by replaying that text with no drafter."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+
+from hspark_kernels.common import NO_TOKEN
+from hspark_kernels.lookup import Candidates
+from hspark_kernels.model import TERMS
+from hspark_kernels.price import Prices, copy_terms
+from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.errors import InputError
+from sglang_hspark.policy.calibration import Prior
+from sglang_hspark.policy.policy import Plan, Policy
+from sglang_hspark.policy.settings import Setting
+from sglang_hspark.replay.files import Trace
+from sglang_hspark.replay.reliability import Reliability
+from sglang_hspark.replay.replay import ENDED, shape_for, steps
+
+FITTED_TERMS = {
+    "hspark": ("log_run", "runner_up_agrees", "runner_up_parts"),
+    "paper": ("log_match", "log_position", "runner_up_agrees"),
+}
+FEWEST_OUTCOMES = 20  # of accepted copied tokens, and of rejected ones
+BATCH, CHAIN = 64, 63
+
+_ANY_CURVE = CostCurve(base_ms=1, verify_tokens=[0, 1], verify_ms=[0, 0])
+
+
+class Text(NamedTuple):
+    prompt_ids: list[int]
+    output_ids: list[int]
+
+
+class Examples(NamedTuple):
+    terms: NDArray[np.float32]  # [copied tokens, TERMS]
+    right: NDArray[np.bool_]
+
+
+class _Copier(Policy):
+    """Has every copy verified to its end, so that no estimate shapes the examples."""
+
+    candidates: Candidates
+
+    def plan(self, rows: Sequence[int], tier: int | None = None) -> Plan:
+        return super().plan(rows, self.shape.row_cap)
+
+    def _price(self, candidates: Candidates, confidence: Tensor, greedy: Tensor) -> Prices:
+        self.candidates = candidates
+        survival = (candidates.tokens != NO_TOKEN.value).float()
+        survival[:, 1:] = 0
+        return Prices(survival, torch.zeros_like(survival, dtype=torch.int32))
+
+
+def examples_in(texts: Sequence[Text], setting: Setting) -> Examples:
+    """Every copied token that a verifier would judge, as `setting` looks them up."""
+    traces = [
+        Trace(
+            prompt_ids=prompt,
+            output_ids=output,
+            draft_ids=[[0]] * len(output),
+            draft_confidence=[[0.0]] * len(output),
+        )
+        for prompt, output in texts
+    ]
+    shape = shape_for(traces, min(BATCH, len(traces)), min(CHAIN, setting.chain), 2**24)
+    setting = setting._replace(ideas=setting.ideas & {"cursor"})
+    policy = _Copier(shape, _ANY_CURVE, torch.device("cpu"), setting)
+    position = torch.arange(shape.chain)
+    terms, right = [torch.empty(0, len(TERMS))], [torch.empty(0, dtype=torch.bool)]
+    for _, proposal, gains, *_ in steps(policy, traces):
+        found, tokens, verdicts = policy.candidates, proposal.chains.tokens, gains.tokens[:, :-1]
+        judged = (position < gains.length[:, None]) & (tokens >= 0) & (verdicts != ENDED)
+        each = copy_terms(found.match[:, :1], found.seconded[:, :1], position)
+        terms.append(torch.stack(torch.broadcast_tensors(*each), dim=-1)[judged])
+        right.append((tokens == verdicts)[judged])
+    return Examples(torch.cat(terms).numpy(), torch.cat(right).numpy())
+
+
+def fit(examples: Examples, names: Sequence[str]) -> Prior:
+    accepted, rejected = int(examples.right.sum()), int((~examples.right).sum())
+    if min(accepted, rejected) < FEWEST_OUTCOMES:
+        raise InputError(
+            f"too little text to fit on: copies give {accepted} right tokens and {rejected} wrong "
+            f"ones, and {FEWEST_OUTCOMES} of each are needed"
+        )
+    columns = examples.terms[:, [TERMS.index(name) for name in names]].astype(np.float64)
+    model = LogisticRegression(tol=1e-8, max_iter=1000).fit(columns, examples.right)
+    weights = zip(("bias", *names), (*model.intercept_, *model.coef_[0]), strict=True)
+    return Prior(**{name: round(float(weight), 3) for name, weight in weights})
+
+
+def reliability_of(prior: Prior, examples: Examples) -> Reliability:
+    odds = examples.terms @ np.array([getattr(prior, term) for term in TERMS])
+    return Reliability().add(expit(odds), examples.right)

@@ -1,0 +1,138 @@
+"""Runs the server's own Policy on traces, and charges its steps to a cost curve.
+
+The trace stands in for both models. Its output is shown to the policy only as verdicts, so the
+policy learns a token, and where the output ends, no sooner than it would in a server.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hspark_kernels.accept import Gains
+from hspark_kernels.learn import judged_torch
+from hspark_kernels.lookup import Candidates
+from hspark_kernels.model import AGREED, COPY, KIND_SHIFT
+from hspark_kernels.price import Prices
+from sglang_hspark.policy.policy import Plan, Policy, Proposal, Shape
+from sglang_hspark.policy.tiers import MOST_ROWS, tiers_up_to
+from sglang_hspark.replay.files import Trace
+from sglang_hspark.replay.reliability import Reliability
+
+ROUNDS = 4  # the queue holds at least so many batches
+ENDED = -2  # the verdict past a trace's end; no draft equals it
+
+
+class Oracle(Policy):
+    """Our candidates, knowing what will be accepted. It pays for no row that it does not use."""
+
+    futures: Tensor  # [batch, chain]; `steps` shows it these before it proposes
+
+    def plan(self, rows: Sequence[int], tier: int | None = None) -> Plan:
+        return super().plan(rows, max(self.shape.row_cap, len(rows)))
+
+    def _price(self, candidates: Candidates, confidence: Tensor, greedy: Tensor) -> Prices:
+        right = (candidates.tokens == self.futures[:, None]).float()
+        return Prices(right.cumprod(-1), torch.zeros_like(right, dtype=torch.int32))
+
+
+class Step(NamedTuple):
+    plan: Plan
+    proposal: Proposal
+    gains: Gains
+    emitted: int  # with the first tokens of the requests admitted before it
+    ms: float  # with their prefill
+
+
+@dataclass
+class Totals:
+    tokens: int = 0
+    request_steps: int = 0
+    ms: float = 0.0
+    copies: Reliability = field(default_factory=Reliability)
+
+    def add(self, step: Step) -> None:
+        self.tokens += step.emitted
+        self.request_steps += len(step.plan.rows)
+        self.ms += step.ms
+        judged, chance, right = judged_torch(step.proposal.chains, step.gains)
+        kind = step.proposal.chains.profile >> KIND_SHIFT.value
+        copied = (judged & ((kind & COPY.value > 0) | (kind == AGREED.value))).numpy()
+        self.copies.add(chance.numpy()[copied], right.numpy()[copied])
+
+    @property
+    def tokens_per_second(self) -> float:
+        return 1e3 * self.tokens / self.ms
+
+    @property
+    def accept_length(self) -> float:
+        return self.tokens / self.request_steps
+
+
+def queue_of(traces: Sequence[Trace], batch: int) -> list[Trace]:
+    return list(traces) * -(-ROUNDS * batch // len(traces))
+
+
+def shape_for(traces: Sequence[Trace], batch: int, chain: int, vocab: int) -> Shape:
+    """The context leaves room for a chain past every trace, so it gives no ending away."""
+    gamma = traces[0].gamma
+    chain = max(chain, gamma, 2)
+    longest = max(len(trace.prompt_ids) + len(trace.output_ids) for trace in traces)
+    return Shape(batch, longest + chain + 1, vocab, gamma, chain, MOST_ROWS)
+
+
+def steps(policy: Policy, queue: Sequence[Trace]) -> Iterator[Step]:
+    """Serves the `queue` in order, with as many requests at once as the policy has rows."""
+    shape, curve, waiting = policy.shape, policy.curve, deque(queue)
+    running: dict[int, Trace] = {}
+    done = np.zeros(shape.pool, np.int64)  # output tokens so far
+    prompt, total = np.zeros((2, shape.pool), np.int64)
+    outputs = np.zeros((shape.pool, shape.context), np.int64)
+    offset, emitted, prefilled = np.arange(shape.chain + 1), 0, 0
+    while True:
+        for row in range(shape.pool):
+            while row not in running and waiting:
+                trace = waiting.popleft()
+                emitted, prefilled = emitted + 1, prefilled + len(trace.prompt_ids)
+                if len(trace.output_ids) > 1:
+                    anchor = torch.tensor(trace.output_ids[0])
+                    policy.admit(row, trace.prompt_ids, anchor, shape.context)
+                    running[row], done[row] = trace, 1
+                    prompt[row], total[row] = len(trace.prompt_ids), len(trace.output_ids)
+                    outputs[row, : total[row]], outputs[row, total[row] :] = trace.output_ids, ENDED
+        if not running:
+            return
+
+        plan = policy.plan(list(running))
+        rows, places = plan.rows, list(zip(running.values(), done[plan.rows].tolist(), strict=True))
+        block = torch.tensor([trace.draft_ids[at] for trace, at in places])
+        confidence = torch.tensor([trace.draft_confidence[at] for trace, at in places])
+        futures = outputs[rows[:, None], done[rows, None] + offset]
+        if isinstance(policy, Oracle):
+            policy.futures = torch.from_numpy(futures[:, :-1])
+        greedy = torch.ones(len(rows), dtype=torch.bool)
+        proposal = policy.propose(torch.from_numpy(rows), block, confidence, greedy, plan.span)
+        verdicts = futures[offset <= proposal.slots.granted.numpy()[:, None]]
+        gains = policy.commit(proposal, torch.from_numpy(verdicts))
+        policy.report(plan, proposal, gains)
+
+        tier = plan.tier
+        if isinstance(policy, Oracle):
+            tiers = tiers_up_to(tier, curve.tier_tokens)
+            tier = tiers[tiers.searchsorted(len(verdicts))]
+        context = int((prompt + done)[rows].sum())
+        ms = float(curve.step_ms(np.array([tier]), len(rows), context)[0])
+        gained = np.minimum(gains.length.numpy(), (total - done)[rows])
+        done[rows] += gained
+        for row in rows[done[rows] == total[rows]].tolist():
+            del running[row]
+        # Requests of one token never run, so those that end the queue count with the last step.
+        while waiting and len(waiting[0].output_ids) == 1:
+            emitted, prefilled = emitted + 1, prefilled + len(waiting.popleft().prompt_ids)
+        ms += prefilled * curve.prefill_token_ms
+        yield Step(plan, proposal, gains, emitted + int(gained.sum()), ms)
+        emitted = prefilled = 0
