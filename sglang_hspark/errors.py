@@ -10,3 +10,7 @@ class LaunchError(ValueError):
 
 class InputError(ValueError):
     """A command's file or option cannot be used. Its message names which, and why."""
+
+
+class ServerError(RuntimeError):
+    """A command's server did not start, or refused a request."""

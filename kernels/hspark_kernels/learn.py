@@ -1,8 +1,10 @@
 """Online calibration: one damped Newton step on the model's corrections, from a step's verdicts.
 
 A chain's tokens are judged up to the last verdict that the request gained, which may lie a token
-past its grant. Slopes and curvatures are summed as integers, so the order of the sums does not
-matter and every tensor-parallel rank learns the same. Padding gains nothing, so teaches nothing.
+past its grant. That one does not count for a sampled token, which a grant would test more kindly.
+
+Slopes and curvatures are summed as integers, so the order of the sums does not matter and every
+tensor-parallel rank learns the same. Padding gains nothing, so teaches nothing.
 """
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from hspark_kernels.accept import Gains
 from hspark_kernels.choose import Chains
 from hspark_kernels.common import dispatch
-from hspark_kernels.model import CELLS, TRAITS, Model, cell, cell_torch
+from hspark_kernels.model import CELLS, KIND_SHIFT, SAMPLED, TRAITS, Model, cell, cell_torch
 
 UNIT = tl.constexpr(65536.0)  # a tally is slope << 32 | curvature, both in units of 1 / UNIT
 FAINTEST = tl.constexpr(1e-20)  # survival from which a token's chance can still be read
@@ -22,16 +24,17 @@ PRIOR_EVIDENCE = tl.constexpr(2.0)  # what holds a correction at 0 to begin with
 MOST_EVIDENCE = tl.constexpr(300.0)  # a correction never sets, so it follows the traffic
 
 
-def judged_torch(chains: Chains, gains: Gains) -> tuple[Tensor, Tensor, Tensor]:
+def judged_torch(chains: Chains, granted: Tensor, gains: Gains) -> tuple[Tensor, Tensor, Tensor]:
     """Of each token [batch, chain]: whether it was judged, its chance, and whether it was right."""
     offset = torch.arange(chains.tokens.shape[1], device=chains.tokens.device)
     reached = F.pad(chains.survival, (1, -1), value=1.0).clamp(min=FAINTEST.value)
     judged = (offset < gains.length[:, None]) & (chains.survival > FAINTEST.value)
+    judged &= (offset < granted[:, None]) | (chains.profile >> KIND_SHIFT.value != SAMPLED.value)
     return judged, chains.survival / reached, chains.tokens == gains.tokens[:, :-1]
 
 
-def learn_torch(model: Model, chains: Chains, gains: Gains) -> None:
-    judged, chance, right = judged_torch(chains, gains)
+def learn_torch(model: Model, chains: Chains, granted: Tensor, gains: Gains) -> None:
+    judged, chance, right = judged_torch(chains, granted, gains)
     slope = ((right.float() - chance) * UNIT.value + 0.5).floor().long()
     curvature = (chance * (1 - chance) * UNIT.value).long() + 1
     packed, tally = ((slope << 32) + curvature).mul_(judged).flatten(), model.tally[:-1].clone()
@@ -51,6 +54,7 @@ def _learn(
     tokens: tl.tensor,
     survivals: tl.tensor,
     profiles: tl.tensor,
+    grants: tl.tensor,
     gained: tl.tensor,
     lengths: tl.tensor,
     CHAIN: tl.constexpr,
@@ -65,6 +69,7 @@ def _learn(
     slope = tl.floor((right.to(tl.float32) - chance) * UNIT + 0.5).to(tl.int64)
     packed = (slope << 32) + (chance * (1 - chance) * UNIT).to(tl.int64) + 1
     profile = tl.load(profiles + at, mask=seen, other=0)
+    judged &= (offset < tl.load(grants + request)) | (profile >> KIND_SHIFT != SAMPLED)
     for trait in tl.static_range(TRAITS):
         tl.atomic_add(tallies + cell(profile, trait), packed, mask=judged, sem="relaxed")
 
@@ -83,11 +88,11 @@ def _learn(
         tl.store(tallies + CELLS, 0)
 
 
-def learn_triton(model: Model, chains: Chains, gains: Gains) -> None:
+def learn_triton(model: Model, chains: Chains, granted: Tensor, gains: Gains) -> None:
     batch, chain = chains.tokens.shape
     _learn[(batch,)](
-        *model[1:], chains.tokens, chains.survival, chains.profile, gains.tokens, gains.length,
-        chain, triton.next_power_of_2(chain),
+        *model[1:], chains.tokens, chains.survival, chains.profile, granted,
+        gains.tokens, gains.length, chain, triton.next_power_of_2(chain),
     )  # fmt: skip
 
 

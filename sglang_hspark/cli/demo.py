@@ -1,16 +1,17 @@
 """`hspark demo`: one edit and one chat answer from a live server, with their speed."""
 
 import time
+from argparse import Namespace
 from importlib.metadata import distribution
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
 from rich.table import Table
 from transformers import AutoTokenizer
 
+from sglang_hspark.cli.common import console
 from sglang_hspark.cli.server import Server, serve
 from sglang_hspark.options import ALGORITHM, SOURCES, SOURCES_KEY
 
@@ -27,8 +28,6 @@ LIMITS: dict[str, dict[str, Any]] = {
 }
 PLAIN = "plain"
 
-console = Console(highlight=False, markup=False)
-
 
 class Answer(NamedTuple):
     ids: list[int]
@@ -41,7 +40,8 @@ def prompts() -> dict[str, str]:
     return {"edit": EDIT.format(source), "chat": QUESTION}
 
 
-def run_demo(model: str, compare: bool, server_flags: list[str]) -> None:
+def run(args: Namespace) -> None:
+    model, compare, server_flags = args.model_path, args.compare, args.server_flags
     tokenizer = AutoTokenizer.from_pretrained(model)
     # In float32 the algorithms agree token for token; in bfloat16 near ties can part them.
     common = ["--model-path", model, *([] if torch.cuda.is_available() else ["--dtype", "float32"])]

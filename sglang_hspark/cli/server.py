@@ -13,12 +13,10 @@ from typing import Any, NamedTuple
 import psutil
 import requests
 
+from sglang_hspark.errors import ServerError
+
 LAUNCHER = ("-m", "sglang.launch_server")
 LOG_TAIL = 12  # lines
-
-
-class ServerError(RuntimeError):
-    pass
 
 
 class Server(NamedTuple):

@@ -44,3 +44,7 @@ class CostCurve(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
         beyond = np.maximum(tiers - rows[-1], 0) * (ms[-1] - ms[-2]) / (rows[-1] - rows[-2])
         fixed = self.base_ms + self.per_request_ms * requests + self.per_context_token_ms * context
         return fixed + np.interp(tiers, rows, ms) + beyond
+
+
+# For a policy whose tiers are dictated, or do not matter.
+ANY_CURVE = CostCurve(base_ms=1, verify_tokens=[0, 1], verify_ms=[0, 0])

@@ -159,7 +159,7 @@ class Policy:
         """Accept against the target's `verdicts`, one for each row of the tier, and learn."""
         gains = accept(self.history, *proposal, verdicts)
         if "learning" in self.setting.ideas:
-            learn(self.model, proposal.chains, gains)
+            learn(self.model, proposal.chains, proposal.slots.granted, gains)
         return gains
 
     def report(self, plan: Plan, proposal: Proposal, gains: Gains) -> None:

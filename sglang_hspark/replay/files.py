@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from xopen import xopen
@@ -11,8 +11,11 @@ from sglang_hspark.errors import InputError
 
 TRACE_VERSION = 1
 LONGEST_BLOCK = 32
+MOST_TOKENS = 2**23  # in a trace
+VOCAB = 2**24  # ids lie below this
+PIECE = 2048  # tokens; plain text is read as answers of this length
 
-Token = Annotated[int, msgspec.Meta(ge=0, lt=2**24)]
+Token = Annotated[int, msgspec.Meta(ge=0, lt=VOCAB)]
 Chance = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Line = TypeVar("Line")
 
@@ -31,6 +34,8 @@ class Trace(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         if self.version != TRACE_VERSION:
             raise ValueError(f"its version is {self.version}; this release reads {TRACE_VERSION}")
+        if len(self.prompt_ids) + len(self.output_ids) > MOST_TOKENS:
+            raise ValueError(f"it has more than {MOST_TOKENS:,} tokens")
         for name in ("draft_ids", "draft_confidence"):
             blocks = getattr(self, name)
             if len(blocks) != len(self.output_ids):
@@ -74,22 +79,29 @@ class Request(msgspec.Struct, kw_only=True):
         return chat["input_ids"]
 
 
+class Text(NamedTuple):
+    prompt_ids: list[int]
+    output_ids: list[int]
+
+
 def text_lines(path: Path) -> Iterator[str]:
     try:
-        with xopen(path.expanduser(), "rt", encoding="utf-8-sig", threads=0) as file:
+        with xopen(path, "rt", encoding="utf-8-sig", threads=0) as file:
             yield from file
     except Exception as error:  # each decompressor has errors of its own
         raise InputError(f"cannot read {path} ({error})") from error
 
 
-def read_lines(path: Path, parse: Callable[[str], Line]) -> list[Line]:
-    """Every line that is not blank. `parse` says what is wrong with one in a ValueError."""
-    parsed = []
+def read_lines(path: Path, parse: Callable[[str], Line]) -> dict[int, Line]:
+    """Every line that is not blank, by number. `parse` says what is wrong in a ValueError."""
+    parsed = {}
     for number, line in enumerate(text_lines(path), start=1):
         try:
             if line.strip():
-                parsed.append(parse(line))
-        except ValueError as error:
+                parsed[number] = parse(line)
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {number}: {error}") from error
     if not parsed:
         raise InputError(f"{path} is empty")
@@ -107,4 +119,28 @@ def read_traces(path: Path) -> list[Trace]:
                 raise ValueError(f"its {what} is {own}, but the first trace's is {usual}")
         return trace
 
-    return read_lines(path, parse)
+    return list(read_lines(path, parse).values())
+
+
+def read_texts(path: Path, tokenizer: Callable[[], Any]) -> list[Text]:
+    """Traces or answered requests from a .jsonl file, else plain text."""
+
+    def encode(text: str) -> list[int]:
+        return tokenizer().encode(text, add_special_tokens=False)
+
+    def parse(line: str) -> Text:
+        fields = msgspec.json.decode(line, type=dict)
+        if "output_ids" in fields:
+            trace = msgspec.convert(fields, Trace)
+            return Text(trace.prompt_ids, trace.output_ids)
+        request = msgspec.convert(fields, Request)
+        if not request.reference:
+            raise ValueError("it is neither a trace nor a request with a `reference`")
+        return Text(request.prompt_ids(tokenizer()), encode(request.reference))
+
+    if {".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}:
+        return list(read_lines(path, parse).values())
+    if not (text := "".join(text_lines(path))).strip():
+        raise InputError(f"{path} is empty")
+    ids = encode(text)
+    return [Text([], ids[at : at + PIECE]) for at in range(0, len(ids), PIECE)]

@@ -14,14 +14,14 @@ from hspark_kernels.common import NO_TOKEN
 from hspark_kernels.lookup import Candidates
 from hspark_kernels.model import TERMS
 from hspark_kernels.price import Prices, copy_terms
-from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.cost.curve import ANY_CURVE
 from sglang_hspark.errors import InputError
-from sglang_hspark.policy.calibration import Prior
+from sglang_hspark.policy.calibration import Calibration, Prior
 from sglang_hspark.policy.policy import Plan, Policy
-from sglang_hspark.policy.settings import Setting
-from sglang_hspark.replay.files import Trace
+from sglang_hspark.policy.settings import HSPARK, SETTINGS, Setting
+from sglang_hspark.replay.files import Text, Trace
 from sglang_hspark.replay.reliability import Reliability
-from sglang_hspark.replay.replay import ENDED, shape_for, steps
+from sglang_hspark.replay.replay import ENDED, Totals, shape_for, steps
 
 FITTED_TERMS = {
     "hspark": ("log_run", "runner_up_agrees", "runner_up_parts"),
@@ -29,13 +29,6 @@ FITTED_TERMS = {
 }
 FEWEST_OUTCOMES = 20  # of accepted copied tokens, and of rejected ones
 BATCH, CHAIN = 64, 63
-
-_ANY_CURVE = CostCurve(base_ms=1, verify_tokens=[0, 1], verify_ms=[0, 0])
-
-
-class Text(NamedTuple):
-    prompt_ids: list[int]
-    output_ids: list[int]
 
 
 class Examples(NamedTuple):
@@ -58,9 +51,8 @@ class _Copier(Policy):
         return Prices(survival, torch.zeros_like(survival, dtype=torch.int32))
 
 
-def examples_in(texts: Sequence[Text], setting: Setting) -> Examples:
-    """Every copied token that a verifier would judge, as `setting` looks them up."""
-    traces = [
+def _undrafted(texts: Sequence[Text]) -> list[Trace]:
+    return [
         Trace(
             prompt_ids=prompt,
             output_ids=output,
@@ -69,9 +61,14 @@ def examples_in(texts: Sequence[Text], setting: Setting) -> Examples:
         )
         for prompt, output in texts
     ]
-    shape = shape_for(traces, min(BATCH, len(traces)), min(CHAIN, setting.chain), 2**24)
+
+
+def examples_in(texts: Sequence[Text], setting: Setting) -> Examples:
+    """Every copied token that a verifier would judge, as `setting` looks them up."""
+    traces = _undrafted(texts)
+    shape = shape_for(traces, min(BATCH, len(traces)), min(CHAIN, setting.chain))
     setting = setting._replace(ideas=setting.ideas & {"cursor"})
-    policy = _Copier(shape, _ANY_CURVE, torch.device("cpu"), setting)
+    policy = _Copier(shape, ANY_CURVE, torch.device("cpu"), setting)
     position = torch.arange(shape.chain)
     terms, right = [torch.empty(0, len(TERMS))], [torch.empty(0, dtype=torch.bool)]
     for _, proposal, gains, *_ in steps(policy, traces):
@@ -83,7 +80,8 @@ def examples_in(texts: Sequence[Text], setting: Setting) -> Examples:
     return Examples(torch.cat(terms).numpy(), torch.cat(right).numpy())
 
 
-def fit(examples: Examples, names: Sequence[str]) -> Prior:
+def fit(texts: Sequence[Text], policy: str) -> Prior:
+    examples, names = examples_in(texts, SETTINGS[policy]), FITTED_TERMS[policy]
     accepted, rejected = int(examples.right.sum()), int((~examples.right).sum())
     if min(accepted, rejected) < FEWEST_OUTCOMES:
         raise InputError(
@@ -96,6 +94,17 @@ def fit(examples: Examples, names: Sequence[str]) -> Prior:
     return Prior(**{name: round(float(weight), 3) for name, weight in weights})
 
 
-def reliability_of(prior: Prior, examples: Examples) -> Reliability:
-    odds = examples.terms @ np.array([getattr(prior, term) for term in TERMS])
-    return Reliability().add(expit(odds), examples.right)
+class Report(NamedTuple):
+    """Of our estimates for a text's copied tokens."""
+
+    prior: Reliability  # from the calibration alone
+    served: Reliability  # as a fresh server would give them, which learns as it goes
+
+
+def report_on(texts: Sequence[Text], calibration: Calibration) -> Report:
+    examples, traces, totals = examples_in(texts, HSPARK), _undrafted(texts), Totals()
+    odds = examples.terms @ np.array([getattr(calibration.hspark, term) for term in TERMS])
+    shape = shape_for(traces, min(BATCH, len(traces)), CHAIN)
+    for step in steps(Policy(shape, ANY_CURVE, torch.device("cpu"), HSPARK, calibration), traces):
+        totals.add(step)
+    return Report(Reliability().add(expit(odds), examples.right), totals.copies)

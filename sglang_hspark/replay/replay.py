@@ -20,7 +20,7 @@ from hspark_kernels.model import AGREED, COPY, KIND_SHIFT
 from hspark_kernels.price import Prices
 from sglang_hspark.policy.policy import Plan, Policy, Proposal, Shape
 from sglang_hspark.policy.tiers import MOST_ROWS, tiers_up_to
-from sglang_hspark.replay.files import Trace
+from sglang_hspark.replay.files import VOCAB, Trace
 from sglang_hspark.replay.reliability import Reliability
 
 ROUNDS = 4  # the queue holds at least so many batches
@@ -59,8 +59,9 @@ class Totals:
         self.tokens += step.emitted
         self.request_steps += len(step.plan.rows)
         self.ms += step.ms
-        judged, chance, right = judged_torch(step.proposal.chains, step.gains)
-        kind = step.proposal.chains.profile >> KIND_SHIFT.value
+        _, chains, slots = step.proposal
+        judged, chance, right = judged_torch(chains, slots.granted, step.gains)
+        kind = chains.profile >> KIND_SHIFT.value
         copied = (judged & ((kind & COPY.value > 0) | (kind == AGREED.value))).numpy()
         self.copies.add(chance.numpy()[copied], right.numpy()[copied])
 
@@ -77,12 +78,12 @@ def queue_of(traces: Sequence[Trace], batch: int) -> list[Trace]:
     return list(traces) * -(-ROUNDS * batch // len(traces))
 
 
-def shape_for(traces: Sequence[Trace], batch: int, chain: int, vocab: int) -> Shape:
+def shape_for(traces: Sequence[Trace], batch: int, chain: int) -> Shape:
     """The context leaves room for a chain past every trace, so it gives no ending away."""
     gamma = traces[0].gamma
     chain = max(chain, gamma, 2)
     longest = max(len(trace.prompt_ids) + len(trace.output_ids) for trace in traces)
-    return Shape(batch, longest + chain + 1, vocab, gamma, chain, MOST_ROWS)
+    return Shape(batch, longest + chain + 1, VOCAB, gamma, chain, MOST_ROWS)
 
 
 def steps(policy: Policy, queue: Sequence[Trace]) -> Iterator[Step]:

@@ -20,6 +20,7 @@ def test_every_kernel_compiles_ahead_of_time(arch, monkeypatch):
         "_price",
         "_choose",
         "_allocate",
+        "_pack",
         "_draw",
         "_accept",
         "_learn",

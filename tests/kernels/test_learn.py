@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from hspark_kernels.accept import Gains
 from hspark_kernels.choose import Chains
 from hspark_kernels.learn import learn_torch, learn_triton
-from hspark_kernels.model import TRAITS, Model, cell_torch
+from hspark_kernels.model import KIND_SHIFT, SAMPLED, TRAITS, Model, cell_torch
 from support.kernels import both, random_model, random_step
 
 
-def step_of(tokens, survival, profile, verdicts, gained):
+def step_of(tokens, survival, profile, verdicts, gained, ungranted=0):
     unread = torch.zeros_like(gained)
     chains = Chains(tokens, survival, profile, survival, unread, unread, unread)
-    return chains, Gains(F.pad(verdicts, (0, 1)), gained, unread)
+    return chains, gained - ungranted, Gains(F.pad(verdicts, (0, 1)), gained, unread)
 
 
 def random_verdicts(seed, batch, chain):
@@ -26,7 +26,7 @@ def random_verdicts(seed, batch, chain):
 
 @given(st.integers(0, 2**32), st.integers(1, 5), st.sampled_from([3, 8, 255]))
 def test_the_kernel_learns_as_its_twin_does_and_clears_its_tallies(seed, batch, chain):
-    step, model = step_of(*random_verdicts(seed, batch, chain)), random_model()
+    step, model = step_of(*random_verdicts(seed, batch, chain), seed % 2), random_model()
     both(learn_triton, learn_torch, model, *step, atol=1e-4, rtol=0)
     assert not model.tally.any()
 
@@ -60,3 +60,14 @@ def test_tokens_past_the_last_verdict_teach_nothing():
     step = step_of(tokens, survival, profile, torch.tensor([[1, 9, 3]]), torch.tensor([2]).int())
     both(learn_triton, learn_torch, model, *step, atol=1e-6, rtol=0)
     assert model.correction[1:4].sign().tolist() == [1, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ("copied", "ungranted", "teaches"), [(0, 0, True), (0, 1, False), (1, 1, True)]
+)
+def test_a_sampled_token_teaches_only_if_it_was_granted(copied, ungranted, teaches):
+    model, one = Model.unlearned(torch.zeros(6)), torch.ones(1, 2).long()
+    profile = one.int() * (SAMPLED.value + copied << KIND_SHIFT.value)
+    step = step_of(one, torch.tensor([[0.5, 0.25]]), profile, 2 * one, one[:, 0].int(), ungranted)
+    both(learn_triton, learn_torch, model, *step, atol=1e-6, rtol=0)
+    assert model.correction.any() == teaches

@@ -6,7 +6,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from hspark_kernels.draw import draw
+from hspark_kernels.draw import COINS, draw
+from hspark_kernels.pack import Extents, Places, Rows, pack
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.policy.policy import Policy, Shape
 
@@ -28,14 +29,18 @@ def p_value(slots_each, looks_ahead):
         text = anchor[:, None]
         for _ in range(GAMMA):
             text = torch.cat([text, DRAFTER[text[:, -1]].multinomial(1)], dim=1)
-        plan = policy.plan(range(RUNS))._replace(tier=int(RUNS * (1 + slots_each)))
+        plan = policy.plan(range(RUNS), int(RUNS * (1 + slots_each)))
         greedy = torch.full((RUNS,), looks_ahead)
         proposal = policy.propose(rows, text[:, 1:], CONFIDENCE[text[:, :-1]], greedy, plan.span)
         chains, slots = proposal.chains, proposal.slots
-        inputs = torch.cat([anchor[:, None], chains.tokens], dim=1)
-        target = TARGET[inputs[torch.arange(5) <= slots.granted[:, None]]]
-        coins = torch.rand(len(target), 2)
-        verdicts = draw(target, DRAFTER[text[:, :-1]], chains.tokens, chains.graft, slots, coins)
+        packed = Rows(*torch.zeros(len(Rows._fields), plan.tier, dtype=torch.int64))
+        extents = Extents(torch.zeros(RUNS).int(), torch.zeros(RUNS + 1).int())
+        places = Places(torch.zeros(RUNS, 5).int(), rows, torch.zeros_like(rows), anchor)
+        pack(packed, extents, places, chains.tokens, chains.graft, slots)
+        target, drafter = TARGET[packed.token].log(), DRAFTER[text[:, :-1]].log()
+        verdicts = draw(
+            target, drafter, torch.ones(RUNS), packed, torch.rand(plan.tier, COINS.value)
+        )
         gains = policy.commit(proposal, verdicts)
         policy.report(plan, proposal, gains)
         anchor = gains.anchor

@@ -16,10 +16,11 @@ from hspark_kernels.accept import accept_triton
 from hspark_kernels.allocate import allocate_triton
 from hspark_kernels.choose import choose_triton
 from hspark_kernels.common import History
-from hspark_kernels.draw import draw_triton
+from hspark_kernels.draw import COINS, draw_triton
 from hspark_kernels.learn import learn_triton
 from hspark_kernels.lookup import Search, lookup_triton
 from hspark_kernels.model import TERMS, Model
+from hspark_kernels.pack import Extents, Places, Rows, pack_triton
 from hspark_kernels.price import price_triton
 
 BATCH, GAMMA, CHAIN, TIER, VOCAB, CONTEXT = 4, 7, 255, 64, 151936, 40960
@@ -51,6 +52,10 @@ prices = price_triton(candidates, torch.empty(BATCH, GAMMA), greedy, model, True
 chains = choose_triton(candidates, prices, greedy, history.length, rows, torch.empty(3))
 slots = allocate_triton(chains.bid, torch.empty(2))
 target, drafter = torch.empty(TIER, VOCAB), torch.empty(BATCH, GAMMA, VOCAB)
-verdicts = draw_triton(target, drafter, chains.tokens, chains.graft, slots, torch.empty(TIER, 2))
-learn_triton(model, chains, accept_triton(history, rows, chains, slots, verdicts))
+packed = Rows(*torch.empty(len(Rows._fields), TIER).long())
+extents = Extents(torch.empty(BATCH).int(), torch.empty(BATCH + 1).int())
+places = Places(torch.empty(8, CONTEXT).int(), rows, rows, rows)
+pack_triton(packed, extents, places, chains.tokens, chains.graft, slots)
+verdicts = draw_triton(target, drafter, torch.empty(BATCH), packed, torch.empty(TIER, COINS.value))
+learn_triton(model, chains, slots.granted, accept_triton(history, rows, chains, slots, verdicts))
 print(json.dumps(built))

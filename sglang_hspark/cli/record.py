@@ -1,0 +1,65 @@
+"""`hspark record`: traces of a real model and drafter, from a server that drafts at every token."""
+
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import msgspec
+from xopen import xopen
+
+from sglang_hspark.cli.common import check_output, console, progress_bar, tokenizer_of
+from sglang_hspark.cli.server import Server, serve
+from sglang_hspark.cost.curve import ANY_CURVE
+from sglang_hspark.errors import InputError, ServerError
+from sglang_hspark.options import ALGORITHM, BLOCKS_KEY, COST_CURVE, POLICY, RECORD
+from sglang_hspark.replay.files import Request, Trace, read_lines
+
+AT_ONCE = 32  # requests
+
+
+def run(args: Namespace) -> None:
+    check_output(args.output, args.requests)
+    requests = read_lines(args.requests, msgspec.json.Decoder(Request).decode)
+    trusted = "--trust-remote-code" in args.server_flags
+    tokenizer = tokenizer_of(args.model_path, "check --model-path", trusted)
+    prompts = {}
+    for line, request in requests.items():
+        try:
+            prompts[line] = request.prompt_ids(tokenizer)
+        except ValueError as error:
+            raise InputError(f"{args.requests}, line {line}: {error}") from error
+
+    def trace_of(server: Server, line: int) -> Trace:
+        request = requests[line]
+        sampling = {"temperature": 0, "max_new_tokens": request.max_tokens or args.max_tokens}
+        try:
+            reply = server.post("/generate", input_ids=prompts[line], sampling_params=sampling)
+        except ServerError as error:
+            raise ServerError(f"{args.requests}, line {line}: {error}") from error
+        answer = reply.json()
+        blocks = answer["meta_info"][BLOCKS_KEY]
+        return Trace(
+            id=line if request.id is None else request.id,
+            tokenizer=args.model_path,
+            prompt_ids=prompts[line],
+            output_ids=answer["output_ids"],
+            draft_ids=[block for block, _ in blocks],
+            draft_confidence=[confidence for _, confidence in blocks],
+        )
+
+    console.print("Starting a server, in about a minute...")
+    with TemporaryDirectory() as folder, ThreadPoolExecutor(AT_ONCE) as pool:
+        curve = Path(folder, "curve.json")  # no draft is verified, so no step need be timed
+        curve.write_bytes(msgspec.json.encode(ANY_CURVE))
+        flags = ["--model-path", args.model_path, *args.server_flags]
+        flags += ["--speculative-algorithm", ALGORITHM, POLICY.option, RECORD]
+        with (
+            serve([*flags, COST_CURVE.option, str(curve)], Path(folder, "server.log")) as server,
+            xopen(args.output, "wb", threads=0) as output,
+            progress_bar() as bar,
+        ):
+            traces = pool.map(lambda line: trace_of(server, line), requests)
+            for trace in bar.track(traces, len(requests), description="Recording"):
+                output.write(msgspec.json.encode(trace) + b"\n")
+    console.print(f"Wrote {len(requests)} traces to {args.output}")
