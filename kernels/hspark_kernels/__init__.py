@@ -1,8 +1,9 @@
 """The decode step's device work: Triton kernels, each beside its torch twin.
 
-`lookup`, `price`, `choose`, `allocate`, `draw`, `accept` and `learn` run in that order. None reads
-a device value on the host, and every shape follows from the shapes of the inputs, so a CUDA graph
-can hold them. Tensors are contiguous; token ids are int64 everywhere except in the history.
+`lookup`, `price`, `choose`, `allocate`, `pack`, `schedule`, `draw`, `accept` and `learn` run in
+that order. None reads a device value on the host, and every shape follows from the shapes of the
+inputs, so a CUDA graph can hold them. Tensors are contiguous; token ids are int64 everywhere except
+in the history.
 
 Shapes are written in these words:
     batch    requests in the step

@@ -1,9 +1,9 @@
-"""Slot allocation: the budget goes to the batch's highest survivals.
+"""Slot allocation: the budget goes to the batch's highest bids.
 
-Ties go to the earlier request, then to the earlier token. Survivals never rise along a chain, so
+Ties go to the earlier request, then to the earlier token. Bids never rise along a chain, so
 each request is granted a prefix, and whether a token is in it does not depend on later tokens.
 
-A graph pads the batch, after its last request. Padding has no survival and is granted -1: no rows.
+A graph pads the batch, after its last request. Padding has no bid and is granted -1: no rows.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,9 @@ from torch import Tensor
 
 from hspark_kernels.common import LEVEL_BITS, dispatch, level, level_torch
 
-TILE = 2048  # survivals that the one program holds at a time
+DIGIT_BITS = tl.constexpr(4)  # of the cut, found at a time
+CHAIN_BITS = tl.constexpr(8)
+FEW, MANY = (8, 4), (128, 16)  # requests that the one program holds at a time, and its warps
 
 
 class Slots(NamedTuple):
@@ -23,9 +25,9 @@ class Slots(NamedTuple):
     start: Tensor  # int32 [batch]; the anchor's row in the tier, followed by the granted tokens'
 
 
-def allocate_torch(survival: Tensor, size: Tensor) -> Slots:
-    """`survival` is float32 [batch, chain]; `size` float32 [2], the real requests and the tier."""
-    levels = level_torch(survival)
+def allocate_torch(bid: Tensor, size: Tensor) -> Slots:
+    """`bid` is float32 [batch, chain]; `size` float32 [2], the real requests and the tier."""
+    levels = level_torch(bid)
     best = levels.flatten().sort(descending=True, stable=True)
     rank = torch.arange(levels.numel(), device=size.device)
     given = (best.values > 0) & (rank < size[1] - size[0])
@@ -35,52 +37,51 @@ def allocate_torch(survival: Tensor, size: Tensor) -> Slots:
 
 
 @triton.jit
-def _levels(
-    survivals: tl.tensor,
-    request: tl.tensor,
-    batch: int,
-    CHAIN: tl.constexpr,
-    CHAIN_LANES: tl.constexpr,
+def _reaching(
+    bids: tl.tensor, request: tl.tensor, batch: tl.tensor, bar: tl.tensor, CHAIN: tl.constexpr
 ) -> tl.tensor:
-    offset = tl.arange(0, CHAIN_LANES)[None, :]
-    inside = (request[:, None] < batch) & (offset < CHAIN)
-    return level(tl.load(survivals + request[:, None] * CHAIN + offset, mask=inside, other=0.0))
+    """How many of a request's bids are at level `bar` or above: a binary search of its chain."""
+    count = request * 0 + bar * 0
+    for bit in tl.static_range(CHAIN_BITS - 1, -1, -1):
+        trial = count + (1 << bit)
+        inside = (request < batch) & (trial <= CHAIN)
+        bid = tl.load(bids + request * CHAIN + trial - 1, mask=inside, other=0.0)
+        count = tl.where(inside & (level(bid) >= bar), trial, count)
+    return count
 
 
 @triton.jit(do_not_specialize=["padded"])
 def _allocate(
-    survivals: tl.tensor,
+    bids: tl.tensor,
     size: tl.tensor,
     grants: tl.tensor,  # out
     starts: tl.tensor,  # out
     padded: int,
     REQUESTS: tl.constexpr,
     CHAIN: tl.constexpr,
-    CHAIN_LANES: tl.constexpr,
 ) -> None:
-    # Bit by bit, the highest level at which demand still exceeds the budget. Every token above
-    # that cut gets a slot, and those at it share the spare ones.
+    # Digit by digit, the highest level at which demand still exceeds the budget. Every token
+    # above that cut gets a slot, and those at it share the spare ones.
     lanes, batch = tl.arange(0, REQUESTS), tl.load(size).to(tl.int32)
-    budget = tl.load(size + 1).to(tl.int32) - batch
-    cut, above, bit = 0, 0, tl.full([], 2**LEVEL_BITS, tl.int32)
-    while bit > 1:
-        bit >>= 1
-        trial = cut | bit
-        demand = 0
+    budget, digits = tl.load(size + 1).to(tl.int32) - batch, tl.arange(0, 2**DIGIT_BITS)
+    cut, above = 0, 0
+    for shift in tl.static_range(LEVEL_BITS - DIGIT_BITS, -1, -DIGIT_BITS):
+        bars = cut + (digits << shift)
+        demand = tl.zeros_like(digits)
         for first in range(0, batch, REQUESTS):
-            levels = _levels(survivals, first + lanes, batch, CHAIN, CHAIN_LANES)
-            demand += tl.sum((levels >= trial).to(tl.int32))
-        cut = tl.where(demand > budget, trial, cut)
-        above = tl.where(demand > budget, above, demand)
+            demand += tl.sum(
+                _reaching(bids, first + lanes[:, None], batch, bars[None, :], CHAIN), 0
+            )
+        cut = tl.max(tl.where(demand > budget, bars, cut))
+        above = tl.max(tl.where(bars > cut, demand, above))
 
     spare, row = tl.where(cut > 0, budget - above, 0), 0
     for first in range(0, padded, REQUESTS):
         request = first + lanes
-        levels = _levels(survivals, request, batch, CHAIN, CHAIN_LANES)
-        tied = tl.sum((levels == cut).to(tl.int32), axis=1)
+        sure = _reaching(bids, request, batch, cut + 1, CHAIN)
+        tied = _reaching(bids, request, batch, cut, CHAIN) - sure
         shared = tl.minimum(tl.maximum(spare - tl.cumsum(tied) + tied, 0), tied)
-        granted = tl.sum((levels > cut).to(tl.int32), axis=1) + shared
-        granted = tl.where(request < batch, granted, -1)
+        granted = tl.where(request < batch, sure + shared, -1)
         start = row + tl.cumsum(granted + 1) - granted - 1
         tl.store(grants + request, granted, mask=request < padded)
         tl.store(starts + request, start, mask=request < padded)
@@ -88,11 +89,11 @@ def _allocate(
         row += tl.sum(granted + 1)
 
 
-def allocate_triton(survival: Tensor, size: Tensor) -> Slots:
-    batch, chain = survival.shape
-    lanes = triton.next_power_of_2(chain)
-    out = Slots(*(survival.new_empty(batch, dtype=torch.int32) for _ in range(2)))
-    _allocate[(1,)](survival, size, *out, batch, max(TILE // lanes, 1), chain, lanes, num_warps=8)
+def allocate_triton(bid: Tensor, size: Tensor) -> Slots:
+    batch, chain = bid.shape
+    requests, warps = FEW if batch <= FEW[0] else MANY
+    out = Slots(*(bid.new_empty(batch, dtype=torch.int32) for _ in range(2)))
+    _allocate[(1,)](bid, size, *out, batch, requests, chain, num_warps=warps)
     return out
 
 

@@ -1,8 +1,9 @@
 """What the kernels share: the history table, the survival scale and the choice of twin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import triton
@@ -55,10 +56,25 @@ def level(survival: tl.tensor) -> tl.tensor:
     return (survival * TOP_LEVEL).to(tl.int32)
 
 
+_routes: list[Callable[..., Any]] = []
+
+
+@contextmanager
+def routed(route: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, a dispatched call becomes `route(kernel, twin, *args)`."""
+    _routes.append(route)
+    try:
+        yield
+    finally:
+        _routes.pop()
+
+
 def dispatch(kernel: Callable[P, R], twin: Callable[P, R]) -> Callable[P, R]:
     """The kernel on a GPU or under TRITON_INTERPRET=1, else its twin."""
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if _routes:
+            return _routes[-1](kernel, twin, *args, **kwargs)
         given = (arg[0] if isinstance(arg, tuple) else arg for arg in (*args, *kwargs.values()))
         on_gpu = any(isinstance(arg, Tensor) and arg.is_cuda for arg in given)
         return (kernel if on_gpu or triton.knobs.runtime.interpret else twin)(*args, **kwargs)

@@ -25,8 +25,9 @@ MATCH_SHIFT = tl.constexpr(27)
 NEAREST = tl.constexpr(2**MATCH_SHIFT.value - 1)
 LONGEST_HISTORY = tl.constexpr(2**24 - 2**17)  # leaves room for respellings
 
-BLOCK = tl.constexpr(512)
-MOST_SPLITS = tl.constexpr(128)
+# A program is one warp, whose reductions need no barrier. So many of them fill a large card.
+BLOCK, WARPS, PROGRAMS = 128, 1, 4096
+MOST_SPLITS = tl.constexpr(512)
 
 
 class Search(NamedTuple):
@@ -143,6 +144,7 @@ def _scan(
     GRAFT_LANES: tl.constexpr,
     LAST_GRAFT: tl.constexpr,
     SHORTEST: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     request, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     row = tl.load(rows + request)
@@ -197,7 +199,7 @@ def _source(rank: tl.tensor, cursor: tl.tensor) -> tl.tensor:
     return tl.where(rank > 0, cursor + tl.where(away & 1 == 0, away >> 1, -(away + 1 >> 3)), 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def _copy(
     table: tl.tensor,  # at position 0 of row 0
     starts: tl.tensor,
@@ -264,13 +266,13 @@ def lookup_triton(
     history: History, rows: Tensor, block: Tensor, chain: int, span: int, search: Search
 ) -> Candidates:
     (batch, gamma), stride = block.shape, history.table.shape[1]
-    splits = min(triton.cdiv(span + gamma, BLOCK.value), MOST_SPLITS.value)
+    splits = min(triton.cdiv(span + gamma, BLOCK), triton.cdiv(PROGRAMS, batch), MOST_SPLITS.value)
     graft_lanes = triton.next_power_of_2(gamma + 1)
     cursor = history.cursor if search.cursor else history.start
     ranks = cursor.new_empty(batch, graft_lanes, splits, 2)
     _scan[batch, splits](
         history.tokens, history.start, history.length, cursor, rows, block, ranks,
-        stride, gamma, graft_lanes, gamma * search.grafts, search.shortest,
+        stride, gamma, graft_lanes, gamma * search.grafts, search.shortest, BLOCK, num_warps=WARPS,
     )  # fmt: skip
     facts = (cursor.new_empty(batch, gamma + 1) for _ in Candidates._fields[1:])
     out = Candidates(block.new_empty(batch, gamma + 1, chain), *facts)

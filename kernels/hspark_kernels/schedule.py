@@ -41,6 +41,13 @@ class WorkList(NamedTuple):
     chunk: Tensor  # [1]
     tier: Tensor  # [1]
 
+    @classmethod
+    def empty(cls, slots: int, tier: int, items: int) -> "WorkList":
+        """Apart from any workspace of FlashInfer's, and holding no valid plan."""
+        sizes = slots + 1, slots + 1, slots, items, items, items, items, tier + 1, slots + 1, 1, 1
+        work = cls(*(torch.full((size,), -1, dtype=torch.int32) for size in sizes))
+        return work._replace(valid=work.valid.byte())
+
 
 def schedule_torch(work: WorkList, before: Tensor, count: Tensor, tiling: Tiling) -> None:
     """Fills `work` for requests that add `count` rows to `before` tokens, both [batch]."""

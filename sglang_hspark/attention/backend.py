@@ -48,7 +48,7 @@ class RaggedFlashInferBackend(FlashInferAttnBackend):
             ]
         return self._attentions[tier, slots]
 
-    def check(self) -> None:
+    def check_plans(self) -> None:
         """Raises AssertionError unless our plans are FlashInfer's, with and without a split."""
         for before, count in CHECKED:
             for attention in self.attentions(sum(count), len(count)):

@@ -25,13 +25,13 @@ from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.options import options_of
 from sglang_hspark.policy.policy import Plan, Shape
 from sglang_hspark.policy.tiers import tiers_up_to
+from sglang_hspark.self_check import self_check
 from sglang_hspark.worker import memory, policies, sources, timing
 from sglang_hspark.worker.grammar import Grammars
 from sglang_hspark.worker.graphs import StageGraphs
 from sglang_hspark.worker.logprobs import Logprobs
 from sglang_hspark.worker.penalties import Penalties
 from sglang_hspark.worker.sampling import Mode, Settings
-from sglang_hspark.worker.self_check import self_check
 from sglang_hspark.worker.stages import Block, Stages
 from sglang_hspark.worker.tier_runner import TierRunner, slots_for
 from sglang_hspark.worker.verify import Verifier
@@ -86,7 +86,9 @@ class HybridSparkWorker(DSparkWorkerV2):
         shape = self._shape(dtype)
         self.policy = policies.build_policy(self.server_args, shape, _NO_CURVE_YET, device)
         if device.type == "cuda":
-            self_check(shape, dtype, [runner.attn_backend, self.draft_model_runner.attn_backend])
+            self_check(
+                shape, dtype, device, [runner.attn_backend, self.draft_model_runner.attn_backend]
+            )
         slots = slots_for(shape.row_cap, runner.max_running_requests, self.width)
         self.stages = Stages(self.policy, runner.req_to_token_pool.req_to_token, slots + shape.pool)
         self.tiers = tiers_up_to(shape.row_cap, GRAPH_TIER_ROWS)

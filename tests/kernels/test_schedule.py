@@ -29,10 +29,7 @@ def random_batch(rng):
 def test_items_cover_each_tile_and_chunk_once(seed, window, spare):
     before, count = random_batch(random.Random(seed))
     tiling, slots, tier = Tiling(4, 64, 33, window), len(count) + spare, int(count.sum()) + spare
-    items = 33 + slots + tier // 16
-    sizes = slots + 1, slots + 1, slots, items, items, items, items, tier + 1, slots + 1, 1, 1
-    work = WorkList(*(torch.full((size,), 7, dtype=torch.int32) for size in sizes))
-    work = work._replace(valid=work.valid.byte())
+    work = WorkList.empty(slots, tier, items=33 + slots + tier // 16)
     both(schedule_triton, schedule_torch, work, before, count, tiling)
     reach = (before + count).clamp(max=window + 64 if window >= 0 else 10**9).tolist()
     assert torch.stack(work[3:6], dim=1)[work.valid > 0].tolist() == [

@@ -24,7 +24,7 @@ from sglang_hspark.worker.tier_runner import TierRunner
 
 @pytest.mark.parametrize("ours", [RaggedFlashInferBackend, TierRunner])
 def test_an_override_takes_what_sglang_passes(ours):
-    own = {"__init__", "attentions", "check", "_writes_in_window", "_use", "_schedule"}
+    own = {"__init__", "attentions", "check_plans", "_writes_in_window", "_use", "_schedule"}
     for name, method in inspect.getmembers(ours, inspect.isfunction):
         if name in vars(ours) and name not in own:
             stock = inspect.signature(getattr(ours.__base__, name)).parameters

@@ -5,7 +5,9 @@ It needs a process of its own, as Triton chooses between compiling and interpret
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -22,15 +24,21 @@ from hspark_kernels.lookup import Search, lookup_triton
 from hspark_kernels.model import TERMS, Model
 from hspark_kernels.pack import Extents, Places, Rows, pack_triton
 from hspark_kernels.price import price_triton
+from hspark_kernels.schedule import Tiling, WorkList, schedule_triton
 
 BATCH, GAMMA, CHAIN, TIER, VOCAB, CONTEXT = 4, 7, 255, 64, 151936, 40960
-built, launch = {}, triton.JITFunction.run
+built, launch = [], triton.JITFunction.run
 
 
 def compile_only(function, *args, grid, warmup, **kwargs):
     kernel = launch(function, *args, grid=grid, warmup=True, **kwargs)
     target = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
-    built[kernel.name] = {"target": target, "cubin_bytes": len(kernel.asm["cubin"])}
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name
+        usage = re.search(r"STACK:(\d+) .*LOCAL:(\d+)", subprocess.check_output(command, text=True))
+    built.append({"name": kernel.name, "target": target, "spilt": sum(map(int, usage.groups()))})
 
 
 triton.JITFunction.run = compile_only
@@ -51,11 +59,13 @@ candidates = lookup_triton(
 prices = price_triton(candidates, torch.empty(BATCH, GAMMA), greedy, model, True)
 chains = choose_triton(candidates, prices, greedy, history.length, rows, torch.empty(3))
 slots = allocate_triton(chains.bid, torch.empty(2))
-target, drafter = torch.empty(TIER, VOCAB), torch.empty(BATCH, GAMMA, VOCAB)
+target, drafter = torch.empty(TIER, VOCAB).bfloat16(), torch.empty(BATCH, GAMMA, VOCAB).bfloat16()
 packed = Rows(*torch.empty(len(Rows._fields), TIER).long())
 extents = Extents(torch.empty(BATCH).int(), torch.empty(BATCH + 1).int())
 places = Places(torch.empty(8, CONTEXT).int(), rows, rows, rows)
 pack_triton(packed, extents, places, chains.tokens, chains.graft, slots)
+schedule_triton(WorkList.empty(192, TIER, 256), rows, extents.length, Tiling(4, 128, 33, -1))
 verdicts = draw_triton(target, drafter, torch.empty(BATCH), packed, torch.empty(TIER, COINS.value))
 learn_triton(model, chains, slots.granted, accept_triton(history, rows, chains, slots, verdicts))
+allocate_triton(torch.empty(128, CHAIN), torch.empty(2))
 print(json.dumps(built))

@@ -1,9 +1,9 @@
 """Inputs for the kernels, and a way to run one beside its twin."""
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hspark_kernels.common import History
+from hspark_kernels.compare import compared
 from hspark_kernels.lookup import Search, lookup_torch
 from hspark_kernels.model import Model
 from hspark_kernels.price import price_torch
@@ -13,16 +13,7 @@ ROUNDING = {"atol": 1e-6, "rtol": 1e-4}  # for floats; integers are always exact
 
 
 def both(kernel, twin, *args, **tolerance):
-    """The twin's result, once the kernel's is seen to equal it. Each gets its own inputs, and
-    must leave them alike."""
-    ours = tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE, copy=True), args)
-    got = tree_map_only(torch.Tensor, torch.Tensor.cpu, (kernel(*ours), ours))
-    wanted = twin(*args), args
-    torch.testing.assert_close(got, wanted, equal_nan=True, **{"atol": 0, "rtol": 0, **tolerance})
-    for one, other in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
-        if isinstance(one, torch.Tensor) and not one.is_floating_point():
-            assert one.equal(other)
-    return wanted[0]
+    return compared(kernel, twin, *args, device=DEVICE, **tolerance)
 
 
 def history_of(texts, cursors=None, limits=None, spare=600, starts=None, prompts=None):
