@@ -17,7 +17,7 @@ from hspark_kernels.common import LEVEL_BITS, dispatch, level, level_torch
 
 DIGIT_BITS = tl.constexpr(4)  # of the cut, found at a time
 CHAIN_BITS = tl.constexpr(8)
-FEW, MANY = (8, 4), (128, 16)  # requests that the one program holds at a time, and its warps
+FEW, MANY = (8, 4), (128, 8)  # requests that the one program holds at a time, and its warps
 
 
 class Slots(NamedTuple):

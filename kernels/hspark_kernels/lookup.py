@@ -26,7 +26,7 @@ NEAREST = tl.constexpr(2**MATCH_SHIFT.value - 1)
 LONGEST_HISTORY = tl.constexpr(2**24 - 2**17)  # leaves room for respellings
 
 # A program is one warp, whose reductions need no barrier. So many of them fill a large card.
-BLOCK, WARPS, PROGRAMS = 128, 1, 4096
+BLOCK, PROGRAMS = 64, 8192
 MOST_SPLITS = tl.constexpr(512)
 
 
@@ -272,7 +272,7 @@ def lookup_triton(
     ranks = cursor.new_empty(batch, graft_lanes, splits, 2)
     _scan[batch, splits](
         history.tokens, history.start, history.length, cursor, rows, block, ranks,
-        stride, gamma, graft_lanes, gamma * search.grafts, search.shortest, BLOCK, num_warps=WARPS,
+        stride, gamma, graft_lanes, gamma * search.grafts, search.shortest, BLOCK, num_warps=1,
     )  # fmt: skip
     facts = (cursor.new_empty(batch, gamma + 1) for _ in Candidates._fields[1:])
     out = Candidates(block.new_empty(batch, gamma + 1, chain), *facts)
