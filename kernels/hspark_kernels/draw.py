@@ -146,7 +146,8 @@ def draw_triton(
 ) -> Tensor:
     (tier, vocab), verdicts = target.shape, torch.empty_like(rows.sample)
     _draw[(tier,)](
-        target, drafter, temperature, rows.request, rows.offset, rows.sample, coins, verdicts,
+        target.contiguous(), drafter.contiguous(), temperature,  # a padded vocabulary is cut off
+        rows.request, rows.offset, rows.sample, coins, verdicts,
         drafter.shape[1], vocab, triton.next_power_of_2(triton.cdiv(vocab, LANES.value)),
         num_warps=16, maxnreg=128,
     )  # fmt: skip

@@ -51,6 +51,8 @@ FLAGS = {
 }
 VARIABLES = ("SGLANG_DSPARK_USE_GREEDY_DRAFT", "SGLANG_RUST_SERVER", "SGLANG_SIMULATE_ACC_LEN")
 
+PADDED_CHAIN = 15
+
 _ANOTHER_ALGORITHM = "serve it with another --speculative-algorithm"
 
 
@@ -102,19 +104,31 @@ def check_resolved(server_args: Any) -> None:
         )
     prefill, decode = attention_backends_of(cfg)
     backend = decode if cfg.speculative_attention_mode == "decode" else prefill
-    if backend not in (working := _ragged_backends(cfg.device, use_mla_backend(server_args))):
+    if not (working := _ragged_backends(cfg.device, use_mla_backend(server_args))):
+        raise LaunchError("latent attention is not supported on this card", _ANOTHER_ALGORITHM)
+    if backend not in working:
         raise LaunchError(
             f"the attention backend {backend} cannot verify chains of uneven length",
             f"pass --attention-backend {working[0]}",
         )
+    if backend == "trtllm_mla" and cfg.speculative_num_draft_tokens > PADDED_CHAIN + 1:
+        raise LaunchError(
+            "the attention backend trtllm_mla pads every request to the longest chain",
+            f"pass {MAX_CHAIN.option} {PADDED_CHAIN}",
+        )
+    if "fp4" in cfg.kv_cache_dtype:
+        raise LaunchError(f"--kv-cache-dtype {cfg.kv_cache_dtype} is not supported", "use fp8_e4m3")
 
 
 def _ragged_backends(device: str, mla: bool) -> tuple[str, ...]:
     """Those that verify chains whose lengths only the device knows, the best first."""
     if device == "cpu":
         return (ATTENTION_BACKEND,)
-    if get_platform().is_sm100:
-        return "trtllm_mla" if mla else "trtllm_mha", "flashinfer", "fa4"
-    if get_platform().is_sm120:
-        return "flashinfer", "fa4"
-    return ("fa3", "flashinfer", "fa4") if get_platform().is_sm90 else ("flashinfer", "fa3", "fa4")
+    card = get_platform()
+    if card.is_sm100:
+        return ("trtllm_mla", "fa4") if mla else ("trtllm_mha", "flashinfer", "fa4")
+    if card.is_sm90:
+        return ("fa3", "fa4") if mla else ("fa3", "flashinfer", "fa4")
+    if mla:  # FlashInfer plans latent attention on the host
+        return ()
+    return ("flashinfer", "fa4") if card.is_sm120 else ("flashinfer", "fa3", "fa4")

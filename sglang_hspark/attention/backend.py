@@ -8,13 +8,28 @@ from typing import Any
 import torch
 import triton
 from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend, PrefillMetadata
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.kv_loc_plan import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 from sglang_hspark.attention.wrapper import Heads, RaggedAttention, workspace_bytes
+from sglang_hspark.errors import LaunchError
 
 GATHER_PROGRAMS = 512  # that copy the KV slots, over all requests
 CHECKED = ([9000, 0, 70, 0], [5, 1, 2, 0]), ([*range(0, 6400, 100)], [1, 40, 0, 7] * 16)
+
+
+def _window_of(model: torch.nn.Module) -> int:
+    """The kernel counts a request's chunks by the layer's window, so the plan must too. The
+    runner's is one more for some models."""
+    layers = (layer for layer in model.modules() if isinstance(layer, RadixAttention))
+    windows = {layer.sliding_window_size for layer in layers} - {-1}
+    if len(windows) > 1:
+        raise LaunchError(
+            "on FlashInfer, layers cannot have sliding windows of several sizes",
+            "pass another --attention-backend",
+        )
+    return max(windows, default=-1)
 
 
 class RaggedFlashInferBackend(FlashInferAttnBackend):
@@ -29,8 +44,9 @@ class RaggedFlashInferBackend(FlashInferAttnBackend):
             sizes.num_qo_heads, sizes.num_kv_heads, sizes.head_dim, runner.dtype, sizes.data_type
         )
         # In the order of SGLang's wrappers: the sliding window's first, if there is one.
-        window = runner.sliding_window_size
-        self.heads = [heads] if window is None else [heads._replace(window=window), heads]
+        self.heads = [heads]
+        if runner.sliding_window_size is not None:
+            self.heads.insert(0, heads._replace(window=_window_of(runner.model)))
         table = self.req_to_token_pool.req_to_token
         self._kv_slots = [table.new_zeros(table.numel()) for _ in self.heads]
         self._workspace = self.workspace_buffer

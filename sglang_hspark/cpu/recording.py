@@ -132,8 +132,8 @@ class Recording(DeviceWatch):
         reshapes = torch.Tag.inplace_view in operator.tags
         for tensor in [] if reshapes else strided_tensors(written):
             storage = tensor.untyped_storage()
-            if storage.data_ptr() not in self._own.keys() | self._before.keys():
-                self._before[storage.data_ptr()] = storage, storage.clone()
+            if (address := storage.data_ptr()) not in self._own and address not in self._before:
+                self._before[address] = storage, storage.clone()
         result = operator(*args, **kwargs)
         inputs = {t.untyped_storage().data_ptr() for t in strided_tensors((args, kwargs))}
         made = [t for t in strided_tensors(result) if t.untyped_storage().data_ptr() not in inputs]

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from sglang.kernels.ops.speculative.dspark.dspark_verify_window import RaggedVerifyWindow
+from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
 from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.speculative.dspark_components.dspark_verify import (
     TargetVerifyExecutor,
     TargetVerifyResult,
@@ -16,6 +18,14 @@ from sglang.srt.speculative.dspark_components.dspark_verify import (
 
 from hspark_kernels.pack import Extents, Rows
 from sglang_hspark.worker.tier_runner import TierRunner, layout_of
+
+
+def verifying_backend(runner: Any) -> Any:
+    """Its attention backend, or the one of its two that takes verify passes."""
+    backend = runner.attn_backend
+    if isinstance(backend, HybridAttnBackend):
+        return backend._select_backend(ForwardMode.TARGET_VERIFY)
+    return backend
 
 
 class Verifier(TargetVerifyExecutor):
@@ -50,6 +60,9 @@ class Verifier(TargetVerifyExecutor):
             write_virtual=rows.slot,
             read_extent=self.verify_num_draft_tokens,
         )
+        # Given lengths on the host, SGLang would wait for the chains' lengths to add to them.
+        on_host = batch.seq_lens_cpu, batch.seq_lens_sum
+        batch.seq_lens_cpu = batch.seq_lens_sum = None
         result = self._run_ragged(
             batch=batch,
             layout=layout_of(extents, len(batch.reqs), len(rows.slot)),
@@ -57,6 +70,7 @@ class Verifier(TargetVerifyExecutor):
             sampling_info=batch.sampling_info,
             kv_loc_plan=plan,
         )
+        batch.seq_lens_cpu, batch.seq_lens_sum = on_host
         if not result.can_run_cuda_graph:
             self._teach(result.logits_output, rows.slot, rows.position)
         return result

@@ -34,7 +34,7 @@ from sglang_hspark.worker.penalties import Penalties
 from sglang_hspark.worker.sampling import Mode, Settings
 from sglang_hspark.worker.stages import Block, Stages
 from sglang_hspark.worker.tier_runner import TierRunner, slots_for
-from sglang_hspark.worker.verify import Verifier
+from sglang_hspark.worker.verify import Verifier, verifying_backend
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class HybridSparkWorker(DSparkWorkerV2):
         self.policy = policies.build_policy(self.server_args, shape, _NO_CURVE_YET, device)
         if device.type == "cuda":
             self_check(
-                shape, dtype, device, [runner.attn_backend, self.draft_model_runner.attn_backend]
+                shape, dtype, device, [*map(verifying_backend, (runner, self.draft_model_runner))]
             )
         slots = slots_for(shape.row_cap, runner.max_running_requests, self.width)
         self.stages = Stages(self.policy, runner.req_to_token_pool.req_to_token, slots + shape.pool)
@@ -124,6 +124,7 @@ class HybridSparkWorker(DSparkWorkerV2):
         if self.verifies_in_graphs and self._draft_sampler is not None:
             drafter = self.draft_model_runner.decode_cuda_graph_runner
             self.graphs = StageGraphs(self.stages, target, drafter, self._draft_sampler)
+        self.draft_model_runner.init_decode_cuda_graph = self._recapture_drafter
         with torch.get_device_module(self.device).stream(self.model_runner.forward_stream):
             self._take_curve(options_of(self.server_args).cost_curve or timing.time_steps(self))
             self.policy.reset()
@@ -134,6 +135,13 @@ class HybridSparkWorker(DSparkWorkerV2):
             "in graphs" if self.graphs else "without graphs",
             self.policy.curve,
         )
+
+    def _recapture_drafter(self) -> None:
+        """For a weight update that asks for it. Our graphs read the old ones' buffers, and to
+        capture them again would disturb paused requests, so the stages then run eagerly."""
+        runner, self.graphs = self.draft_model_runner, None
+        with _drafter_width(), self._draft_context():
+            type(runner).init_decode_cuda_graph(runner)
 
     @property
     def verifies_in_graphs(self) -> bool:
@@ -252,7 +260,7 @@ class HybridSparkWorker(DSparkWorkerV2):
     def _rows_to_run(self, plan: Plan) -> int:
         """Outside graphs, SGLang's own backends leave the tier's unused rows unwritten, and an
         MoE router or an FP8 scale would read them. There we wait for the count, as they do."""
-        backend = self.model_runner.attn_backend
+        backend = verifying_backend(self.model_runner)
         if self.verifies_in_graphs or getattr(backend, "zeroes_unused_rows", False):
             return plan.tier
         return int(self.stages.extents.start[-1])

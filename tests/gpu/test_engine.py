@@ -17,13 +17,12 @@ from support.sampling import assert_sampled_from_target
 NEAR_TIE = 0.03  # logits are near 10, where float16 moves in steps of 0.008
 TOKENS = 300
 SMALL = "--max-total-tokens", 30000, "--chunked-prefill-size", 128, "--mem-fraction-static", 0.5
-# Prefill graphs and the default attention need SGLang's prebuilt kernels, which a bundle lacks.
-FLASHINFER = "--attention-backend", "flashinfer", "--cuda-graph-backend-prefill", "disabled"
+FLASHINFER = "--attention-backend", "flashinfer"
 SETTINGS = {
     "graphs": FLASHINFER,
-    "eager": (*FLASHINFER, "--cuda-graph-backend-decode", "disabled"),
+    "eager": (*FLASHINFER, "--disable-cuda-graph"),
     "pages, timed curve": (*FLASHINFER, "--page-size", 16),
-    "default attention": (),
+    "default attention": ("--max-running-requests", 12),
 }
 
 pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
@@ -38,11 +37,6 @@ def plain(tiny, tmp_path_factory, reference, prompts):
 
 @pytest.fixture(scope="module", params=SETTINGS)
 def server(request, tiny, tmp_path_factory):
-    if not SETTINGS[request.param]:
-        import sgl_kernel
-
-        if sgl_kernel.common_ops is None:
-            pytest.skip("needs SGLang's prebuilt kernels")
     curve = None if "timed" in request.param else CHEAP_ROWS
     folder, flags = tmp_path_factory.mktemp("server"), (*SMALL, *SETTINGS[request.param])
     with live_tiny(folder, tiny, *flags, curve=curve, graphs=request.param != "eager") as server:

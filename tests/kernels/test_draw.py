@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from hspark_kernels.draw import draw_torch, draw_triton
 from hspark_kernels.pack import Rows
-from support.kernels import both
+from support.kernels import DEVICE, both
 
 P, Q = [0.5, 0.0, 0.25, 0.25], [0.25, 0.25, 0.5, 0.0]
 
@@ -68,3 +68,10 @@ def test_the_extreme_coins_draw_no_forbidden_token(point, token):
 @pytest.mark.parametrize(("point", "token"), [(0.4, 0), (0.6, 2), (0.9, 3)])
 def test_a_drafter_that_gave_nan_is_ignored(point, token):
     assert verdict(0, [0.0, point], q=[torch.nan] * 4) == token
+
+
+def test_logits_cut_from_a_padded_vocabulary_are_read_by_row():
+    logits = torch.eye(6, 8).log().to(DEVICE)[:, :6]
+    none, heat = torch.zeros(6, dtype=torch.int64, device=DEVICE), torch.ones(1, device=DEVICE)
+    rows, coins = Rows(*[none] * 5, none - 1), torch.rand(6, 3, device=DEVICE)
+    assert draw_triton(logits, logits[None], heat, rows, coins).tolist() == list(range(6))

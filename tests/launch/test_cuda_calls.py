@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,11 +14,14 @@ import flashinfer
 import pytest
 import torch
 from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.kv_index_translator import KVIndexTranslator
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
+from hspark_patches import refusals
 from sglang_hspark.attention import wrapper
 from sglang_hspark.attention.backend import RaggedFlashInferBackend
+from sglang_hspark.errors import LaunchError
 from sglang_hspark.worker import sampling
 from sglang_hspark.worker.tier_runner import TierRunner
 
@@ -59,7 +63,9 @@ def backend(monkeypatch):
 
     checked = create_autospec(FlashInferAttnBackend.__init__, side_effect=set_up)
     monkeypatch.setattr(FlashInferAttnBackend, "__init__", checked)
-    runner = SimpleNamespace(init_new_workspace=False, dtype=torch.half, sliding_window_size=16)
+    runner = SimpleNamespace(init_new_workspace=False, dtype=torch.half, sliding_window_size=17)
+    layers = (RadixAttention(8, 64, 1.0, 2, 0, sliding_window_size=size) for size in (16, -1))
+    runner.model = torch.nn.Sequential(*layers)
     return RaggedFlashInferBackend(runner)
 
 
@@ -127,3 +133,40 @@ def test_the_flashinfer_filters_get_what_they_take(monkeypatch, mode):
     monkeypatch.setattr(sampling, "get_exec", lambda: SimpleNamespace(kernel=kernel))
     own.min_p.zero_()
     assert sampling._support(probs, own, mode).tolist() == [[False, True, False]]
+
+
+@pytest.mark.parametrize(
+    ("card", "settings", "advice"),
+    [
+        ("sm80", {"backend": "flashinfer"}, None),
+        ("sm90", {"backend": "fa3"}, None),
+        ("sm100", {"backend": "trtllm_mha"}, None),
+        ("sm120", {"backend": "flashinfer"}, None),
+        ("sm80", {"backend": "triton"}, "--attention-backend flashinfer"),
+        ("sm90", {"backend": "flashinfer", "mla": True}, "--attention-backend fa3"),
+        ("sm80", {"backend": "flashinfer", "mla": True}, "latent attention"),
+        ("sm100", {"backend": "trtllm_mla", "mla": True}, "max-chain 15"),
+        ("sm100", {"backend": "trtllm_mla", "mla": True, "width": 16}, None),
+        ("sm120", {"backend": "flashinfer", "kv": "nvfp4"}, "--kv-cache-dtype nvfp4"),
+        ("sm90", {"backend": "fa3", "graphs": "breakable"}, "--cuda-graph-backend-decode full"),
+    ],
+)
+def test_each_card_takes_its_default_attention_and_names_what_it_cannot(
+    monkeypatch, card, settings, advice
+):
+    cfg = SimpleNamespace(
+        device="cuda",
+        cuda_graph_config=SimpleNamespace(
+            decode=SimpleNamespace(backend=settings.get("graphs", "full"))
+        ),
+        speculative_attention_mode="prefill",
+        speculative_num_draft_tokens=settings.get("width", 256),
+        kv_cache_dtype=settings.get("kv", "auto"),
+    )
+    platform = SimpleNamespace(**{f"is_sm{n}": card == f"sm{n}" for n in (90, 100, 120)})
+    monkeypatch.setattr(refusals, "resolving_view", lambda _: cfg)
+    monkeypatch.setattr(refusals, "get_platform", lambda: platform)
+    monkeypatch.setattr(refusals, "attention_backends_of", lambda _: [settings["backend"]] * 2)
+    monkeypatch.setattr(refusals, "use_mla_backend", lambda _: settings.get("mla", False))
+    with pytest.raises(LaunchError, match=advice) if advice else nullcontext():
+        refusals.check_resolved(None)

@@ -4,7 +4,7 @@ import pytest
 import requests
 
 from sglang_hspark.cli.server import ServerError
-from support.live import CHEAP_ROWS, FEW_GRAPHS, GRAPHS_A_STEP, live_tiny
+from support.live import CHEAP_ROWS, FEW_GRAPHS, FEW_TIERS, GRAPHS_A_STEP, live_tiny
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,7 @@ def test_graphs_choose_and_accept_as_eager_steps_do(tiny, tmp_path, reference, p
 def test_a_batch_beyond_the_drafters_graphs_still_verifies_in_one(
     tiny, tmp_path, reference, prompts
 ):
-    flags = "--max-running-requests", 6, "--cuda-graph-bs-decode", 2
+    flags = *FEW_TIERS, "--cuda-graph-bs-decode", 2
     server = live_tiny(tmp_path, tiny, *flags, "--page-size", 16, graphs=True)
     with server as server, server.steps() as steps:
         server.assert_exact(reference, prompts, 150)
@@ -35,6 +35,15 @@ def test_a_batch_beyond_the_drafters_graphs_still_verifies_in_one(
         (True, 1),
         (False, GRAPHS_A_STEP),
     }
+
+
+@pytest.mark.parametrize("flags", ["--tp-size 2", "--disable-overlap-schedule"])
+def test_graphs_are_exact_under_other_schedules(tiny, tmp_path, reference, prompts, flags):
+    server = live_tiny(tmp_path, tiny, *FEW_GRAPHS, *flags.split(), curve=CHEAP_ROWS, graphs=True)
+    with server as server, server.steps() as steps:
+        server.assert_exact(reference, prompts, 150)
+    assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP}
+    assert {read for step in steps for read in step["host_reads"]} <= {"seq_lens_cpu"}
 
 
 def answer(tiny, tmp_path, ids, fault, graphs):

@@ -15,7 +15,7 @@ from support.tiny import CONTEXT, END
 @pytest.fixture(scope="module", params=["eager", "graphs"])
 def server(request, tiny, tmp_path_factory):
     folder, graphs = tmp_path_factory.mktemp("server"), request.param == "graphs"
-    flags = "--chunked-prefill-size", 128, *FEW_GRAPHS
+    flags = "--chunked-prefill-size", 128, *FEW_GRAPHS * graphs
     with live_tiny(folder, tiny, *flags, curve=CHEAP_ROWS, graphs=graphs) as server:
         yield server
 

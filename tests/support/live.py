@@ -15,7 +15,8 @@ from sglang_hspark.cli.server import serve
 DTYPE = "float16" if torch.cuda.is_available() else "float32"
 # Rows cost next to nothing, so chains are long whatever the machine.
 CHEAP_ROWS = {"base_ms": 10, "verify_tokens": [0, 256], "verify_ms": [0, 2]}
-FEW_GRAPHS = "--max-running-requests", 6, "--cuda-graph-bs-decode", 1, 2, 6
+FEW_TIERS = "--max-running-requests", 6, "--speculative-hspark-max-chain", 31
+FEW_GRAPHS = *FEW_TIERS, "--cuda-graph-bs-decode", 1, 2, 6  # recording takes a second a tier
 GRAPHS_A_STEP = 5  # draft, select, verify, judge, commit
 WAYS_IN = [(path, stream) for path in ("generate", "chat") for stream in (False, True)]
 
@@ -92,7 +93,7 @@ def live_tiny(folder, tiny, *flags, algorithm="HYBRID_SPARK", **options):
         "--speculative-draft-model-path",
         tiny / "drafter",
     )
-    return live(folder, tiny / "target", *flags, **options)
+    return live(folder, tiny / "target", *flags, OMP_NUM_THREADS="1", **options)
 
 
 class Reference:

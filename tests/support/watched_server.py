@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import faults
+import stand_ins
 import torch
 import triton
 from host_reads import HostReads
@@ -67,6 +68,8 @@ def count_replay(graph):
     replayed.append(graph)
 
 
+if torch.cuda.device_count():
+    stand_ins.install_where_missing()
 if fault := os.environ.get("FAULT"):
     getattr(faults, fault)()
 

@@ -1,0 +1,44 @@
+"""Plain torch for the two prebuilt kernels that SGLang's defaults need on Hopper, and that a
+bundle lacks. With them its own FlashAttention backend and prefill graphs run beside our graphs."""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+
+
+def flash_attn_with_kvcache(
+    *, q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, max_seqlen_q, **options
+):
+    """Gives NaN where the kernel would write nothing."""
+    row = torch.arange(len(q), device=q.device, dtype=torch.int32)
+    request = (torch.searchsorted(cu_seqlens_q, row, right=True) - 1).clamp(max=len(page_table) - 1)
+    written = (row < cu_seqlens_q[-1]) & (row - cu_seqlens_q[request] < max_seqlen_q)
+    ahead = (cu_seqlens_q[request + 1] - 1 - row) * options["causal"]
+    k, v = (cache[page_table[request]].flatten(1, 2) for cache in (k_cache, v_cache))
+    seen = torch.arange(k.shape[1], device=q.device) < (cache_seqlens[request] - ahead)[:, None]
+    scores = torch.einsum("rhgd,rkhd->rhgk", q.unflatten(1, (k.shape[2], -1)), k).float()
+    weights = (scores * options["softmax_scale"]).where(seen[:, None, None], -torch.inf).softmax(-1)
+    out = torch.einsum("rhgk,rkhd->rhgd", weights.to(v.dtype), v.where(seen[..., None, None], 0))
+    out = out.flatten(1, 2).where(written[:, None, None], torch.nan)
+    return out if options.get("out") is None else options["out"].copy_(out)
+
+
+def weak_ref_tensor(tensor):
+    storage = tensor.untyped_storage()
+    raw = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+    return tensor.new_empty(0).set_(raw, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def install_where_missing():
+    import sgl_kernel
+
+    if sgl_kernel.common_ops is None:
+        sgl_kernel.weak_ref_tensor = weak_ref_tensor
+        sys.modules["sgl_kernel.flash_attn"] = SimpleNamespace(
+            flash_attn_with_kvcache=flash_attn_with_kvcache,
+            flash_attn_varlen_func=None,
+            get_scheduler_metadata=None,
+        )
