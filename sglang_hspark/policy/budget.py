@@ -48,7 +48,7 @@ def tier_and_price(
     tiers = tiers_up_to(max(row_cap, batch), step)
     tiers = tiers[tiers.searchsorted(batch) : tiers.searchsorted(batch + int(demand.max())) + 1]
     slots = (tiers - batch).astype(np.float32)[:, None, None]
-    gain = np.einsum("tsb,b->t", np.minimum(demand, slots), _INCREMENTS) / len(demand)
+    gain = (np.minimum(demand, slots) @ _INCREMENTS).sum(axis=1) / len(demand)
     step_ms = curve.step_ms(tiers, batch, context)
     if row_ms is not None:
         return int(tiers[(gain * row_ms - step_ms).argmax()]), 1.0

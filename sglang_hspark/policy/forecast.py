@@ -68,7 +68,9 @@ class Forecast:
             onward = np.minimum(4 * self._run[unseen, None], self._chain)
             onward = onward * (overhead**0.5 / 8 >= SAVINGS)  # about a token's there, at even odds
             self._demands[self._rings + unseen] = self._demands[self._rings + unseen].clip(onward)
-        age = np.arange(len(rows) * scenarios).reshape(len(rows), -1) % seen.clip(1, KEPT)
+        age = np.arange(len(rows) * scenarios).reshape(len(rows), -1) % np.minimum(
+            seen + (seen == 0), KEPT
+        )
         kept = cases[:, None] * KEPT + (seen - 1 - age) % KEPT
         drawn = np.where(seen > 0, kept, self._rings + rows[:, None])
         return self._demands.take(drawn, axis=0).sum(axis=0), cases

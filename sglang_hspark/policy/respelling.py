@@ -73,7 +73,9 @@ class Respeller:
 
     def notice(self, rows: NDArray[np.int64], tokens: NDArray[np.int64]) -> None:
         """`tokens` [rows, any] were written by the model, and not in the course of a long copy."""
-        cued = np.bitwise_or.reduce(self._cued.take(tokens, mode="clip"), axis=1)
+        if not np.count_nonzero(cues := self._cued.take(tokens, mode="clip")):
+            return
+        cued = np.bitwise_or.reduce(cues, axis=1)
         fresh = cued & ~self._asked[rows]
         self._asked[rows] |= cued
         for at in np.flatnonzero(fresh):
