@@ -7,7 +7,6 @@ attention backend, where it does not. Flags that this does not know are passed t
 """
 
 import argparse
-import json
 import os
 import random
 import tempfile
@@ -16,37 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from dummy_qwen import launch_flags
 from rich.console import Console
 from rich.table import Table
 
 from sglang_hspark.cli.server import Server, serve
 
-TARGET = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "dtype": "bfloat16",
-    "vocab_size": 151936,
-    "hidden_size": 2560,
-    "intermediate_size": 9728,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40960,
-    "tie_word_embeddings": False,  # tied random weights would repeat one token
-}
-DRAFTER = TARGET | {
-    "architectures": ["Qwen3DSparkModel"],
-    "num_hidden_layers": 5,
-    "block_size": 7,
-    "mask_token_id": 151669,
-    "target_layer_ids": [1, 9, 17, 25, 33],
-    "num_target_layers": 36,
-    "markov_rank": 256,
-    "markov_head_type": "vanilla",
-    "enable_confidence_head": True,
-    "confidence_head_with_markov": True,
-}
 PROMPT, TOKENS = 512, 100
 LAUNCHER = [str(Path(__file__).with_name("timed_server.py"))]
 
@@ -62,18 +36,6 @@ def step_ms(server: Server, starts: Path, batch: int, temperature: float) -> flo
     return 1e3 * float(np.median(np.diff(seconds[size == batch])))
 
 
-def launch_flags(folder: Path) -> list[str]:
-    for name, config in {"target": TARGET, "drafter": DRAFTER}.items():
-        (folder / name).mkdir(exist_ok=True)
-        (folder / name / "config.json").write_text(json.dumps(config))
-    return [
-        *("--model-path", str(folder / "target"), "--load-format", "dummy"),
-        *("--speculative-draft-model-path", str(folder / "drafter"), "--skip-tokenizer-init"),
-        *("--max-running-requests", "128", "--cuda-graph-backend-prefill", "disabled"),
-        *("--max-total-tokens", str(128 * (PROMPT + TOKENS + 300))),
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 32, 128])
@@ -85,7 +47,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, starts = Path(name), Path(name, "starts")
         for algorithm, ours in [("DSPARK", "0"), ("DSPARK", "1"), ("HYBRID_SPARK", "0")]:
-            flags = [*launch_flags(folder), *extra, "--speculative-algorithm", algorithm]
+            flags = [
+                *launch_flags(folder, 128, PROMPT + TOKENS + 300),
+                *extra,
+                "--speculative-algorithm",
+                algorithm,
+            ]
             env = os.environ | {"STEP_STARTS": str(starts), "OUR_ATTENTION": ours}
             with serve(flags, folder / f"{len(times)}.log", LAUNCHER, env) as server:
                 times.append([step_ms(server, starts, *case) for case in cases])

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from dummy_qwen import DUMMY_WEIGHTS, draw_weights
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 from hspark_patches.hooks import install
@@ -28,14 +28,7 @@ def match_dsparks_rows(original: Callable[..., Any], policy: Any, rows: Any, tie
     return original(policy, rows, tier or ROWS_EACH * 2 ** (len(rows) - 1).bit_length())
 
 
-@plugin_hook("sglang.srt.model_loader.weight_utils.initialize_dummy_weights", HookType.REPLACE)
-def draw_weights(model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-    """SGLang's are so small that every token is the same one."""
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        weight.data.normal_("norm" in name, 1.0 if "embed" in name else 0.02)
-
-
+plugin_hook(DUMMY_WEIGHTS, HookType.REPLACE)(draw_weights)
 if os.environ["OUR_ATTENTION"] == "1":
     install("attention")
 

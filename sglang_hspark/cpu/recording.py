@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _READING_METHODS = {"tolist", "numpy", "cpu", "__array__"}
 _READING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_COLLECTIVES = "c10d"  # they declare no writes, and return work to wait for
 _SPOILT = 0xA5  # a byte that makes wild indices
 
 
@@ -72,7 +73,7 @@ class _Methods(TorchFunctionMode):
 
 
 class _Call(NamedTuple):
-    operator: Callable[..., Any]
+    operator: Any
     args: Any
     kwargs: dict[str, Any]
     results: list[Tensor]  # where its new tensors go; empty if it makes none
@@ -110,7 +111,9 @@ class Recording(DeviceWatch):
                 raise GraphError(f"a graph reads {description}, which has been freed")
         for operator, args, kwargs, results in self._calls:
             fresh = operator(*args, **kwargs)
-            if results:
+            if operator.namespace == _COLLECTIVES:
+                tree_leaves(fresh)[-1].wait()
+            elif results:
                 for result, value in zip(results, strided_tensors(fresh), strict=True):
                     result.copy_(value)
 
@@ -138,7 +141,7 @@ class Recording(DeviceWatch):
         inputs = {t.untyped_storage().data_ptr() for t in strided_tensors((args, kwargs))}
         made = [t for t in strided_tensors(result) if t.untyped_storage().data_ptr() not in inputs]
         self._own |= {t.untyped_storage().data_ptr(): t.untyped_storage() for t in made}
-        if made or (written and not reshapes):
+        if made or (written and not reshapes) or operator.namespace == _COLLECTIVES:
             pinned = tree_map_only(Tensor, self._by_address, (args, kwargs, made))
             self._calls.append(_Call(operator, *pinned))
         return result
