@@ -55,3 +55,13 @@ def test_replay_foretells_the_accept_length(
     main(["replay", str(recorded), *options.split()])
     foretold = json.loads(capsys.readouterr().out)["accept_length"]
     assert foretold == pytest.approx(len(prompts) * TOKENS / steps, rel=0.1)
+
+
+def test_a_server_respells_with_its_own_tokenizer(tiny, tmp_path, reference, prompts):
+    with live_tiny(tmp_path, tiny, curve=CHEAP_ROWS) as server:
+        # No token of a byte vocabulary is a cue, so all are made one.
+        (tmp_path / "plant").write_text(
+            "policy._respeller._cued.fill(7), (WATCH / 'low').write_text(str(policy._start.min()))"
+        )
+        server.assert_exact(reference, prompts, TOKENS, alone=True)
+    assert int((tmp_path / "low").read_text()) < -3 * len(prompts[-1])
