@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # In an unpacked bundle, the host's own Python runs from `site`.
 ifneq ($(wildcard site),)
 GPU_PYTHON := $(PYTHON)
-export PYTHONPATH := $(addprefix $(CURDIR)/,site . kernels patches)
+export PYTHONPATH := $(CURDIR)/site:$(CURDIR):$(CURDIR)/kernels:$(CURDIR)/patches
 # One kernel fewer for FlashInfer to compile.
 export SGLANG_FLASHINFER_USE_PAGED := 1
 BENCH_FLAGS := --attention-backend flashinfer

@@ -25,6 +25,7 @@ WHEELS = """
     jsonschema jsonschema-specifications loguru msgspec openai openai-harmony opentelemetry-api
     orjson partial-json-parser pybase64 pycparser pydantic pydantic-core python-multipart pyzmq
     referencing rpds-py setproctitle sniffio soundfile starlette typing-inspection uvicorn xgrammar
+    xopen backports.zstd
 """
 # Parts of the big packages, by distribution.
 PARTS = {
