@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.cost.curve import ANY_CURVE, CostCurve
 
 TIER_TOKENS = 4
 ROWS = (1, 4, 16, 64, 256, 1024, 4096)
@@ -24,7 +24,7 @@ def measure_curve(
     tiers = tiers[tiers <= width * most_requests]
     rows = np.unique(tiers.take(tiers.searchsorted(ROWS), mode="clip"))
     if len(rows) == 1:  # a single tier leaves nothing to choose
-        return CostCurve(base_ms=1, verify_tokens=[0, 1], verify_ms=[0, 0])
+        return ANY_CURVE
     requests, middle = -(-rows // width), len(rows) // 2
     crowd = min(max(int(rows[middle]) // CROWD_ROWS, int(requests[middle])), most_requests)
     shapes = [*zip(requests.tolist(), rows.tolist(), strict=True), (crowd, int(rows[middle]))]

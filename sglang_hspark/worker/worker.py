@@ -21,7 +21,7 @@ from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWork
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 
 from hspark_kernels.pack import Places
-from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.cost.curve import ANY_CURVE, CostCurve
 from sglang_hspark.options import options_of
 from sglang_hspark.policy.policy import Plan, Shape
 from sglang_hspark.policy.tiers import tiers_up_to
@@ -40,7 +40,6 @@ logger = logging.getLogger(__name__)
 
 GATHERED_ROWS = 512
 GRAPH_TIER_ROWS = 8
-_NO_CURVE_YET = CostCurve(base_ms=1, verify_tokens=[0, 1], verify_ms=[0, 0])
 
 
 def _drafter_width() -> AbstractContextManager[Any]:
@@ -84,7 +83,7 @@ class HybridSparkWorker(DSparkWorkerV2):
         runner, device = self.model_runner, torch.device(self.device)
         dtype = memory.logits_dtype(runner.model, runner.dtype)
         shape = self._shape(dtype)
-        self.policy = policies.build_policy(self.server_args, shape, _NO_CURVE_YET, device)
+        self.policy = policies.build_policy(self.server_args, shape, ANY_CURVE, device)
         if device.type == "cuda":
             self_check(
                 shape, dtype, device, [*map(verifying_backend, (runner, self.draft_model_runner))]
