@@ -13,7 +13,7 @@ from sglang_hspark.drafters import SMALL_MODEL
 from sglang_hspark.errors import InputError, ServerError
 from sglang_hspark.policy.settings import IDEAS, LONGEST_CHAIN, SETTINGS
 
-LARGEST_BATCH = 1024  # as in a server
+LARGEST_BATCH = 1024
 DEFAULT = " (default: %(default)s)"
 
 

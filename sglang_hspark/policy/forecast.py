@@ -17,6 +17,7 @@ SAVINGS = np.exp2(np.arange(-28, 36, dtype=np.float32) / 4)  # in rows
 FIRST_STEP, SECOND_STEP, NOVEL, BROKEN, COPYING = range(5)
 COPY_RUNS = np.array([8, 32, 128])
 SITUATIONS = COPYING + len(COPY_RUNS)
+ROOM_TO_TELL = (16, 16, 16, 16, 64, 128, 192)  # by situation: about the most that it asks for
 
 REGIMES = 7  # savings grow with a request's overhead, so each fourfold of it is kept apart
 KEPT = 256  # demands for each situation in each regime
@@ -54,8 +55,9 @@ class Forecast:
     def admit(self, row: int) -> None:
         self._situation[row] = FIRST_STEP
 
-    def guess(self, rows: Ints, overhead: float) -> tuple[NDArray[np.float32], Ints]:
-        """The batch's demand [scenarios, savings], and each request's case for `observe`."""
+    def guess(self, rows: Ints, overhead: float, room: Ints) -> tuple[NDArray[np.float32], Ints]:
+        """The batch's demand [scenarios, savings], and each request's case for `observe`.
+        No request asks for more than its `room`."""
         situation = self._situation[rows]
         if len(new := rows[situation == FIRST_STEP]):  # gamma certain tokens of novel text
             self._demands[self._rings + new] = self._gamma * (1 + overhead / 4 >= SAVINGS)
@@ -73,11 +75,15 @@ class Forecast:
         )
         kept = cases[:, None] * KEPT + (seen - 1 - age) % KEPT
         drawn = np.where(seen > 0, kept, self._rings + rows[:, None])
-        return self._demands.take(drawn, axis=0).sum(axis=0), cases
+        most = room.clip(min=0).astype(np.float32)[:, None, None]
+        return np.minimum(self._demands.take(drawn, axis=0), most).sum(axis=0), cases
 
-    def observe(self, cases: Ints, demand: Ints) -> None:
-        """What requests in these `cases` went on to ask for."""
+    def observe(self, cases: Ints, demand: Ints, room: Ints) -> None:
+        """What requests in these `cases` went on to ask for. One whose token limit left little
+        `room` says nothing of others. The test is on the room alone, or only breaks would pass."""
         if self._learns:
+            whole = room >= np.minimum(ROOM_TO_TELL, self._chain)[cases % SITUATIONS]
+            cases, demand = cases[whole], demand[whole]
             counts = (cases[:, None] % SITUATIONS == np.arange(SITUATIONS)).cumsum(axis=0)
             earlier = counts[np.arange(len(cases)), cases % SITUATIONS] - 1
             self._demands[cases * KEPT + (self._seen[cases] + earlier) % KEPT] = demand

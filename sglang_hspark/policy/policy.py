@@ -88,11 +88,13 @@ class Policy:
         self.model = Model.unlearned(torch.tensor(weights, dtype=torch.float32, device=device))
         # The three costs of `choose`, then the two sizes of `allocate`.
         self._terms = torch.zeros(5, dtype=torch.float32, device=device)
-        self._relay: Relay[tuple[Plan, Ints]] = Relay(device)
+        self._relay: Relay[tuple[Plan, Ints, Ints]] = Relay(device)
         self._forecast = Forecast(shape.pool, shape.gamma, shape.chain, "forecast" in ideas)
         self._tenancy = np.zeros(shape.pool, np.int64)  # counts a row's owners
         self._start = np.zeros(shape.pool, np.int64)
         self._length = np.zeros(shape.pool, np.int64)  # at most one step behind the device's
+        self._limit = np.zeros(shape.pool, np.int64)
+        self._gained = np.zeros(shape.pool, np.int64)  # in the last step whose results came
 
     def reset(self) -> None:
         """Forget, in place, whatever past steps taught: the start-up steps are not traffic."""
@@ -110,7 +112,8 @@ class Policy:
         history.start[row].fill_(0)
         history.prompt[row].fill_(len(ids))
         history.length[row].fill_(len(ids) + 1)
-        history.limit[row].fill_(min(limit, self.shape.context))
+        self._limit[row] = limit = min(limit, self.shape.context)
+        history.limit[row].fill_(limit)
         history.cursor[row].fill_(0)
         self._tenancy[row] += 1
         self._start[row], self._length[row] = 0, len(ids) + 1
@@ -129,7 +132,9 @@ class Policy:
             if "savings" in self.setting.ideas
             else (None, 0.0, 0.0)
         )
-        demand, cases = self._forecast.guess(batch, overhead + per_token * context / size)
+        demand, cases = self._forecast.guess(
+            batch, overhead + per_token * context / size, self._room(batch)
+        )
         best, slot_price = tier_and_price(demand, self.curve, size, context, shape.row_cap, row_ms)
         tier = tier or best
         if self._respeller:
@@ -166,7 +171,11 @@ class Policy:
         """Start the step's results, without their padding, on their way to the host."""
         _, chains, slots = proposal
         results = chains.bid, chains.graft, chains.match, slots.granted, gains.length, gains.tokens
-        self._relay.send((plan, self._tenancy[plan.rows]), *results)
+        self._relay.send((plan, self._tenancy[plan.rows], self._room(plan.rows)), *results)
+
+    def _room(self, rows: Ints) -> Ints:
+        """Draft tokens that fit under each limit, before the gain of the step in flight."""
+        return self._limit[rows] - self._length[rows] - 1
 
     def _price(self, candidates: Candidates, confidence: Tensor, greedy: Tensor) -> Prices:
         disagreement = "disagreement" in self.setting.ideas
@@ -175,9 +184,10 @@ class Policy:
     def _take_in_results(self) -> None:
         if (results := self._relay.receive()) is None:
             return
-        (plan, tenancy), (bid, graft, match, granted, gained, tokens) = results
+        (plan, tenancy, room), (bid, graft, match, granted, gained, tokens) = results
         demand = demand_of(bid)
-        self._forecast.observe(plan.cases, demand)
+        self._forecast.observe(plan.cases, demand, room - self._gained[plan.rows])
+        self._gained[plan.rows] = gained
         stayed = tenancy == self._tenancy[plan.rows]
         rows, run = plan.rows[stayed], (match + gained - 1 - graft) * (gained > graft)
         self._forecast.follow(rows, demand[stayed], run[stayed], (gained > granted)[stayed])

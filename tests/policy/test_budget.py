@@ -7,6 +7,7 @@ from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.policy.budget import costs_of, tier_and_price
 from sglang_hspark.policy.forecast import KEPT, SAVINGS, Forecast, demand_of
 
+ROOMY = np.array([999])
 CURVE = CostCurve(base_ms=10, verify_tokens=[0, 100], verify_ms=[0, 100], tier_tokens=2)
 
 
@@ -57,8 +58,8 @@ def copying_request(forecast, row, then, overhead=20):
     rows = np.array([row])
     forecast.admit(row)
     forecast.follow(rows, demand([[2] * 3]), np.array([200]), np.array([True]))
-    guess, cases = forecast.guess(rows, overhead)
-    forecast.observe(cases, demand([[2] * then]))
+    guess, cases = forecast.guess(rows, overhead, ROOMY)
+    forecast.observe(cases, demand([[2] * then]), ROOMY)
     return set(guess[:, 0].tolist())
 
 
@@ -69,7 +70,7 @@ def test_the_forecast_is_what_followed_the_same_situation():
     assert copying_request(forecast, 0, then=9) == {50, 9}
     assert copying_request(forecast, 0, then=1, overhead=700) == {127}
     forecast.admit(2)
-    assert set(forecast.guess(np.array([2]), 20)[0][:, 0]) == {7}
+    assert set(forecast.guess(np.array([2]), 20, ROOMY)[0][:, 0]) == {7}
     for _ in range(KEPT):
         seen = copying_request(forecast, 0, then=9)
     assert seen == {9}

@@ -18,6 +18,7 @@ from sglang_hspark.policy.settings import DSPARK, PAPER
 GAMMA, VOCAB = 7, 5000
 CHEAP = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 2])
 DEAR = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 512])
+DEAR_AS_A_CPU = CostCurve(base_ms=40, verify_tokens=[0, 256], verify_ms=[0, 256])
 
 
 def new_policy(curve=CHEAP, chain=127, row_cap=4096, **options):
@@ -89,6 +90,15 @@ def test_padding_changes_nothing():
 def test_a_long_copy_takes_few_steps():
     text = list(range(1000))
     assert len(serve(new_policy(), text, text)) <= 12
+
+
+def test_copies_that_a_limit_cut_short_do_not_slow_later_ones():
+    policy, text = new_policy(DEAR_AS_A_CPU), list(range(1000))
+    for _ in range(20):
+        serve(policy, text, text[:80])
+        step(policy, {1: [0] * 9})  # under overlap scheduling, an ended request runs once more
+    later, first = (serve(own, text, text[:400]) for own in (policy, new_policy(DEAR_AS_A_CPU)))
+    assert len(later) <= len(first)
 
 
 def test_a_graft_crosses_an_edit_and_copies_on_in_one_step():
