@@ -42,7 +42,7 @@ def watch_on_gpu(run, batch):
     torch.cuda.set_sync_debug_mode("default" if batch.has_grammar else "error")
     result = run()
     torch.cuda.set_sync_debug_mode("default")
-    return result, {"host_reads": [], "graphs": len(replayed), "batch": len(batch.reqs)}
+    return result, {"host_reads": [], "graphs": len(replayed)}
 
 
 @plugin_hook("sglang_hspark.worker.worker.HybridSparkWorker._forward_decode", HookType.AROUND)

@@ -59,7 +59,7 @@ def _draft_token(original: Callable[..., Tensor], cls: type, **step: Any) -> Ten
     if kept is None or step.get("gather") is not None:
         return original(cls, **step)
     logits = kept.copy_(step["base_logits"].float() + step["bias"]).float()
-    weight = (logits / temperature.clamp(min=1e-5)[:, None]).softmax(-1)
+    weight = (logits / temperature.clamp(min=COLDEST_DRAFT.value)[:, None]).softmax(-1)
     drawn = sample_torch(weight, torch.rand(len(weight)))
     return torch.where(temperature > 0, drawn, logits.argmax(-1))
 
