@@ -16,7 +16,8 @@ from transformers import AutoTokenizer
 from sglang_hspark.cli.server import serve
 from sglang_hspark.drafters import SMALL_MODEL
 from sglang_hspark.options import ALGORITHM, COST_CURVE, POLICY
-from sglang_hspark.replay.files import Request, read_lines
+from sglang_hspark.replay.files import read_lines
+from sglang_hspark.replay.requests import Request
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("requests", type=Path)

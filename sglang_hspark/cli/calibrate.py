@@ -9,8 +9,8 @@ from rich.table import Table
 
 from sglang_hspark.cli.common import check_output, console, progress_bar, tokenizer_of
 from sglang_hspark.policy.calibration import VERSION, Calibration
-from sglang_hspark.replay.files import read_texts
 from sglang_hspark.replay.reliability import BINS
+from sglang_hspark.replay.requests import read_texts
 
 if TYPE_CHECKING:
     from sglang_hspark.replay.fit import Report

@@ -13,7 +13,8 @@ from sglang_hspark.cli.server import Server, serve
 from sglang_hspark.cost.curve import ANY_CURVE
 from sglang_hspark.errors import InputError, ServerError
 from sglang_hspark.options import ALGORITHM, BLOCKS_KEY, COST_CURVE, POLICY, RECORD
-from sglang_hspark.replay.files import Request, Trace, read_lines
+from sglang_hspark.replay.files import Trace, read_lines
+from sglang_hspark.replay.requests import Request
 
 AT_ONCE = 32  # requests
 
