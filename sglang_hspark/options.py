@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from sglang_hspark.cost.curve import CostCurve
@@ -56,7 +57,8 @@ MAX_CHAIN = Flag(
 )
 POLICY = Flag("policy", "hspark (the default), or a baseline: paper or dspark.")
 CALIBRATION = Flag("calibration", "A file from `hspark calibrate`, in place of the shipped one.")
-FLAGS = (COST_CURVE, MAX_CHAIN, POLICY, CALIBRATION)
+MAX_STEP_MS = Flag("max_step_ms", "Drafts are cut to keep a step within this. inf for no bound.")
+FLAGS = (COST_CURVE, MAX_CHAIN, MAX_STEP_MS, POLICY, CALIBRATION)
 
 
 class Options(NamedTuple):
@@ -64,6 +66,7 @@ class Options(NamedTuple):
     max_chain: int
     policy: str = "hspark"
     calibration: Calibration | None = None
+    max_step_ms: float | None = None  # None for the policy's own bound
 
     @classmethod
     def parse(cls, given: Mapping[str, str]) -> "Options":
@@ -82,11 +85,21 @@ class Options(NamedTuple):
             int(chain),
             policy,
             CALIBRATION.load(given, Calibration.load, "use the shipped one"),
+            _milliseconds(MAX_STEP_MS, given),
         )
 
     @property
     def setting(self) -> Setting:
         return POLICIES[self.policy]
+
+
+def _milliseconds(flag: Flag, given: Mapping[str, str]) -> float | None:
+    if (text := flag.read(given)) is None:
+        return None
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise LaunchError(f"{flag.option} is {text!r}", "give a number of milliseconds above 0")
 
 
 def asks_for_hybrid(server_args: Any) -> bool:

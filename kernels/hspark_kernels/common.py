@@ -24,7 +24,7 @@ TOP_LEVEL = tl.constexpr(2**LEVEL_BITS.value - 1)
 
 class History(NamedTuple):
     """Each request's own tokens, by request-pool row. Position 0 is its prompt's first token, and
-    respellings of the prompt lie before that. Only positions from `start` to `length` are read."""
+    its prediction and respellings lie before that. Only `start` to `length` is read."""
 
     table: Tensor  # int32 [pool, room + capacity]
     start: Tensor  # int32 [pool]; from -room to 0
@@ -32,14 +32,18 @@ class History(NamedTuple):
     length: Tensor  # int32 [pool]; the last token is the step's anchor
     limit: Tensor  # int32 [pool]; the length at which the request must end
     cursor: Tensor  # int32 [pool]; where its last long copy stopped reading
+    width: Tensor  # int32 [pool]; the most rows that it may have in this step
+    copies: Tensor  # int32 [pool]; 0 if it is to copy nothing
     room: int
 
     @classmethod
     def empty(cls, pool: int, room: int, capacity: int, device: torch.device) -> "History":
         """A history always has an anchor, so these are one token long."""
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
-        start, prompt, length, limit, cursor = (zeros(pool) for _ in range(5))
-        return cls(zeros(pool, room + capacity), start, prompt, length + 1, limit, cursor, room)
+        start, prompt, limit, cursor = (zeros(pool) for _ in range(4))
+        length, width, copies = (zeros(pool) + value for value in (1, capacity, 1))
+        table = zeros(pool, room + capacity)
+        return cls(table, start, prompt, length, limit, cursor, width, copies, room)
 
     @property
     def tokens(self) -> Tensor:

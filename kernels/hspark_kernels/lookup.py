@@ -23,7 +23,7 @@ LONGEST_MATCH = tl.constexpr(256)
 # forward, so d tokens after the cursor are 2d away, and d before it 8d - 1: that names the source.
 MATCH_SHIFT = tl.constexpr(27)
 NEAREST = tl.constexpr(2**MATCH_SHIFT.value - 1)
-LONGEST_HISTORY = tl.constexpr(2**24 - 2**17)  # leaves room for respellings
+LONGEST_HISTORY = tl.constexpr(2**24 - 2**17)  # leaves room for what lies before 0
 
 # A program is one warp, whose reductions need no barrier. So many of them fill a large card.
 BLOCK, PROGRAMS = 64, 8192
@@ -40,11 +40,11 @@ class Search(NamedTuple):
 class Candidates(NamedTuple):
     """But for the tokens, int32 [batch, grafts], and 0 where there is no copy."""
 
-    tokens: Tensor  # int64 [batch, grafts, chain]; NO_TOKEN with no match, or past the limit
+    tokens: Tensor  # int64 [batch, grafts, chain]; NO_TOKEN with no match, or past a limit
     source: Tensor  # the history position that the copy starts from
     match: Tensor  # tokens that match before it
     distance: Tensor  # from the cursor to the source
-    origin: Tensor  # the source is in 1: a respelling, 2: the prompt, 3: the output
+    origin: Tensor  # the source is 1: before the prompt, 2: in it, 3: in the output
     seconded: Tensor  # 0 without a runner-up, else 1 + the copied tokens that it has too
 
 
@@ -85,7 +85,7 @@ def _lookup(
     """Its work follows the data. As an operator it is one opaque launch, like the kernel."""
     shortest, longest, grafts, has_cursor = options
     (batch, gamma), device, margin = block.shape, rows.device, LONGEST_MATCH.value
-    start, prompt, length, limit, cursor = (field[rows].long() for field in fields[1:])
+    start, prompt, length, limit, cursor, width, copies = torch.stack(fields[1:])[:, rows].long()
     cursor = cursor if has_cursor else start
     first, last = int(start.min()), int(length.max())
     text = F.pad(fields[0][:, room + first : room + last].index_select(0, rows), (margin, gamma))
@@ -96,6 +96,7 @@ def _lookup(
 
     ranks = _best_two(text, zero + start, zero + length, zero + cursor, gamma)
     found = (ranks >> MATCH_SHIFT.value >= shortest) & (graft <= gamma * grafts)[:, None]
+    found &= copies[:, None, None] > 0
     away = NEAREST.value - (ranks & NEAREST.value)
     distance = torch.where(away & 1 == 0, away >> 1, -(away + 1 >> 3)) * found
     source = (cursor[:, None, None] + distance) * found
@@ -115,7 +116,7 @@ def _lookup(
     whole = torch.cat([block.int()[:, None].expand(-1, gamma + 1, -1), copy], dim=-1)
     picked = torch.where(offset < graft[:, None], offset, offset + gamma - graft[:, None])
     tokens = whole.gather(2, picked.expand(batch, -1, -1)).long()
-    tokens.masked_fill_(offset >= (limit - length - 1)[:, None, None], NO_TOKEN.value)
+    tokens.masked_fill_(offset + 1 >= width.minimum(limit - length)[:, None, None], NO_TOKEN.value)
     origin = 1 + (source >= 0) + (source >= prompt[:, None])
     facts = source, match, distance[..., 0], origin, seconded
     return [tokens, *((fact * found).int() for fact in facts)]
@@ -207,6 +208,8 @@ def _copy(
     lengths: tl.tensor,
     limits: tl.tensor,
     cursors: tl.tensor,
+    widths: tl.tensor,
+    copies: tl.tensor,
     rows: tl.tensor,
     blocks: tl.tensor,
     ranks: tl.tensor,
@@ -230,7 +233,7 @@ def _copy(
     length, cursor = tl.load(lengths + row), tl.load(cursors + row)
     lanes = tl.arange(0, 2 * MOST_SPLITS)
     ranks += (request * GRAFT_LANES + graft) * splits * 2
-    rank = tl.load(ranks + lanes, mask=lanes < 2 * splits, other=0)
+    rank = tl.load(ranks + lanes, mask=lanes < 2 * splits, other=0) * tl.load(copies + row)
     best = tl.max(rank)
     second = tl.max(tl.where(rank < best, rank, 0))
     found, tip = best > 0, length + graft
@@ -248,7 +251,8 @@ def _copy(
     rival = _read(text, length, block, other + offset % (tip - other), offset < CHAIN)
     shared = tl.min(tl.where(copy == rival, CHAIN, offset))
 
-    candidate, space = request * (GAMMA + 1) + graft, tl.load(limits + row) - length - 1
+    candidate = request * (GAMMA + 1) + graft
+    space = tl.minimum(tl.load(widths + row), tl.load(limits + row) - length) - 1
     tokens += candidate * CHAIN
     drafted = tl.load(block + offset, mask=(offset < graft) & (offset < space), other=NO_TOKEN)
     tl.store(tokens + offset, drafted, mask=offset < graft)
@@ -278,7 +282,7 @@ def lookup_triton(
     out = Candidates(block.new_empty(batch, gamma + 1, chain), *facts)
     _copy[batch, gamma + 1](
         history.tokens, history.start, history.prompt, history.length, history.limit, cursor,
-        rows, block, ranks, *out,
+        history.width, history.copies, rows, block, ranks, *out,
         stride, splits, gamma, graft_lanes, chain, triton.next_power_of_2(chain), search.longest,
     )  # fmt: skip
     return out

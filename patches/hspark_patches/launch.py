@@ -17,7 +17,7 @@ from hspark_patches import refusals
 from hspark_patches.flags import command_line_flags
 from hspark_patches.hooks import Hook, install
 from hspark_patches.worker import SERVING_PATCHES
-from sglang_hspark.drafters import ANOTHER, KNOWN, check_fit, known_drafter
+from sglang_hspark.drafters import ANOTHER, KNOWN, NO_DRAFTER, check_fit, known_drafter
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import (
     ALGORITHM,
@@ -76,9 +76,12 @@ def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
         and str(cfg.speculative_algorithm).upper() == "DSPARK"
     ):
         _pick_drafter(server_args, hybrid)
-    if hybrid:
-        _check_drafter(server_args)
-    original(server_args)
+    if hybrid and cfg.speculative_draft_model_path in (None, NO_DRAFTER):
+        _resolve_lookup_alone(original, server_args)
+    else:
+        if hybrid:
+            _check_drafter(server_args)
+        original(server_args)
     if hybrid:
         gamma, chain = cfg.speculative_num_draft_tokens - 1, options_of(server_args).max_chain
         if chain < gamma:
@@ -108,13 +111,22 @@ def _pick_drafter(server_args: Any, hybrid: bool) -> None:
     if drafter is not None:
         logger.info("Drafting with %s.", drafter)
         declare_resolution(server_args, ALGORITHM, speculative_draft_model_path=drafter)
-    elif hybrid:
-        raise LaunchError(f"no drafter is known for {model}", ANOTHER)
+
+
+def _resolve_lookup_alone(original: Callable[[Any], None], server_args: Any) -> None:
+    """DSpark's handler wants a drafter to read, so it is shown the target. The block is then
+    always empty, and as short as can be."""
+    model = resolving_view(server_args).model_path
+    declare_resolution(
+        server_args, ALGORITHM, speculative_draft_model_path=model, speculative_dspark_block_size=1
+    )
+    original(server_args)
+    declare_resolution(server_args, ALGORITHM, speculative_draft_model_path=None)
 
 
 def _check_drafter(server_args: Any) -> None:
     from sglang.srt.speculative.dspark_components.dspark_config import parse_dspark_draft_config
-    from sglang.srt.utils.hf_transformers_utils import get_config, get_context_length
+    from sglang.srt.utils.hf_transformers_utils import get_config
 
     cfg, target = resolving_view(server_args), model_config_of(server_args)
     drafter = cfg.speculative_draft_model_path
@@ -129,7 +141,6 @@ def _check_drafter(server_args: Any) -> None:
     except Exception as error:
         raise LaunchError(f"cannot read the drafter {drafter} ({error})", ANOTHER) from error
     check_fit(drafter, config.get_text_config(), dspark, target.hf_text_config)
-    refusals.check_window(get_context_length(config.get_text_config()), target.context_len)
 
 
 HOOKS = [

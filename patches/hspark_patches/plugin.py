@@ -55,7 +55,7 @@ def register() -> None:
     try:
         if not _is_pinned_release():
             raise LaunchError(f"SGLang is {version('sglang')}, not {SGLANG_VERSION}", REINSTALL)
-        install("flags", "launch", "worker", *(CPU_PATCHES if activate_cpu() else ()))
+        install("flags", "launch", "drafter", "worker", *(CPU_PATCHES if activate_cpu() else ()))
     except LaunchError as error:
         _refuse(error)
 

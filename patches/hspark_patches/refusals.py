@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_platform
 from hspark_kernels.lookup import LONGEST_HISTORY
 from sglang_hspark.cpu.platform import ATTENTION_BACKEND
 from sglang_hspark.errors import LaunchError
-from sglang_hspark.options import COST_CURVE, MAX_CHAIN
+from sglang_hspark.options import MAX_CHAIN
 
 # ServerArgs fields that must keep their defaults, with what to do instead where there is a way.
 FLAGS = {
@@ -44,7 +44,6 @@ FLAGS = {
     "speculative_accept_threshold_acc": "",
     "speculative_accept_threshold_single": "",
     "speculative_adaptive": "",
-    "speculative_dspark_sps_table_path": f" and use {COST_CURVE.option}",
     "speculative_num_draft_tokens": f" and use {MAX_CHAIN.option}",
     "speculative_use_block_verification": "",
     "tokenizer_worker_num": "",
@@ -82,15 +81,9 @@ def check_model(model: Any) -> None:
     for trait, present in traits.items():
         if present:
             raise LaunchError(f"a model with {trait} is not supported", _ANOTHER_ALGORITHM)
-
-
-def check_window(drafter_window: int, context: int) -> None:
-    longest = LONGEST_HISTORY.value - 1024
-    if not envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.get():
-        longest = min(longest, drafter_window)
-    if context > longest:
+    if model.context_len > (longest := LONGEST_HISTORY.value - 1024):
         raise LaunchError(
-            f"the context is {context} tokens, but the drafters reach only {longest}",
+            f"the context is {model.context_len} tokens, but the lookup reaches only {longest}",
             f"pass --context-length {longest}",
         )
 

@@ -12,7 +12,11 @@ KNOWN = {
     "Qwen/Qwen3-8B": "deepseek-ai/dspark_qwen3_8b_block7",
     "Qwen/Qwen3-14B": "deepseek-ai/dspark_qwen3_14b_block7",
 }
-ANOTHER = "pass --speculative-draft-model-path with a DSpark drafter that was trained for the model"
+NO_DRAFTER = "none"
+ANOTHER = (
+    "pass --speculative-draft-model-path with a DSpark drafter that was trained for the model, "
+    f"or with {NO_DRAFTER} for the lookup alone"
+)
 
 
 def known_drafter(model: str) -> str | None:

@@ -8,7 +8,7 @@ graph pads the batch with a row that was never admitted, for which they change n
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from sglang_hspark.policy.forecast import Forecast, Ints, demand_of
 from sglang_hspark.policy.relay import Relay
 from sglang_hspark.policy.respelling import Respeller, room_for
 from sglang_hspark.policy.settings import HSPARK, Setting
+from sglang_hspark.wishes import LEAD_IN, NO_WISH, Wishes, prediction_room
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -44,14 +45,16 @@ class Shape(NamedTuple):
     gamma: int
     chain: int  # the longest chain; at least gamma, and at least 2
     row_cap: int  # the largest tier
+    drafter: bool = True  # else the lookup is alone
 
 
 class Plan(NamedTuple):
     rows: Ints  # the batch, by pool row
     tier: int
     price: float
-    span: int  # no history in the batch is longer, with its respellings
+    span: int  # no history in the batch is longer, with what lies before its prompt
     cases: Ints  # how the forecast saw each request
+    drafts: bool  # whether DSpark runs. If not, `propose` is given the `empty_block`
 
 
 class Proposal(NamedTuple):
@@ -81,7 +84,7 @@ class Policy:
             self._respeller = Respeller(tokenizer, shape.pool, shape.vocab)
         # Scratch for `accept`, past an end that overlap scheduling can overshoot by a token.
         capacity = shape.context + 1 + shape.chain + 1
-        room = room_for(shape.context) if self._respeller else 0
+        room = room_for(shape.context) * bool(self._respeller) + prediction_room(shape.context)
         self.history = History.empty(shape.pool, room, capacity, device)
         prior = getattr(calibration or Calibration.load(), setting.prior)
         weights = [getattr(prior, term) for term in TERMS]
@@ -95,6 +98,9 @@ class Policy:
         self._length = np.zeros(shape.pool, np.int64)  # at most one step behind the device's
         self._limit = np.zeros(shape.pool, np.int64)
         self._gained = np.zeros(shape.pool, np.int64)  # in the last step whose results came
+        self._speculates = np.zeros(shape.pool, bool)
+        self._allowed = np.full(shape.pool, shape.chain + 1)
+        self._width = np.zeros(shape.pool, np.int32)  # as the device has it
 
     def reset(self) -> None:
         """Forget, in place, whatever past steps taught: the start-up steps are not traffic."""
@@ -105,7 +111,9 @@ class Policy:
         if self._respeller:
             self._respeller.reset()
 
-    def admit(self, row: int, tokens: Sequence[int], anchor: Tensor, limit: int) -> None:
+    def admit(
+        self, row: int, tokens: Sequence[int], anchor: Tensor, limit: int, wishes: Wishes = NO_WISH
+    ) -> None:
         """Give `row` to a request with `tokens` then `anchor` so far, and `limit` at the most."""
         history, ids = self.history, self._write(row, 0, np.asarray(tokens, dtype=np.int64))
         history.tokens[row, len(ids)].copy_(anchor)
@@ -114,12 +122,22 @@ class Policy:
         history.length[row].fill_(len(ids) + 1)
         self._limit[row] = limit = min(limit, self.shape.context)
         history.limit[row].fill_(limit)
-        history.cursor[row].fill_(0)
+        history.copies[row].fill_(int(wishes.copy))
         self._tenancy[row] += 1
         self._start[row], self._length[row] = 0, len(ids) + 1
+        self._speculates[row] = wishes.speculation
+        if wishes.prediction:
+            # After the tokens that lead up to it, so that its first token is already a match.
+            predicted = wishes.prediction[: self.shape.context]
+            self._prepend(row, np.concatenate([ids[-LEAD_IN:], predicted]))
+        history.cursor[row].fill_(int(self._start[row]))
         self._forecast.admit(row)
         if self._respeller:
             self._respeller.admit(row, ids)
+
+    def narrow(self, rows: Sequence[int], widths: Sequence[int]) -> None:
+        """From the next plan on, each of `rows` has at most so many rows in a step."""
+        self._allowed[rows] = widths
 
     def plan(self, rows: Sequence[int], tier: int | None = None) -> Plan:
         """The step's price and, unless dictated, its `tier`, from what the host can know without
@@ -127,25 +145,30 @@ class Policy:
         self._take_in_results()
         batch, shape = np.asarray(rows, dtype=np.int64), self.shape
         size, context = len(batch), int(self._length[batch].sum())
+        self._send_widths(batch)
         row_ms, overhead, per_token = (
             costs_of(self.curve, size, shape.row_cap)
             if "savings" in self.setting.ideas
             else (None, 0.0, 0.0)
         )
-        demand, cases = self._forecast.guess(
-            batch, overhead + per_token * context / size, self._room(batch)
-        )
+        room = np.minimum(self._room(batch), self._width[batch] - 1)
+        demand, cases = self._forecast.guess(batch, overhead + per_token * context / size, room)
         best, slot_price = tier_and_price(demand, self.curve, size, context, shape.row_cap, row_ms)
         tier = tier or best
         if self._respeller:
             step_ms = float(self.curve.step_ms(np.array([tier]), size, context)[0])
             for row, ids in self._respeller.advance(step_ms):
                 self._prepend(row, ids)
-        terms = slot_price, overhead, per_token, size, tier
-        staged = torch.tensor(terms, dtype=torch.float32, pin_memory=self._terms.is_cuda)
-        self._terms.copy_(staged, non_blocking=True)
+        _send(np.array([slot_price, overhead, per_token, size, tier], np.float32), self._terms)
         length = np.minimum(self._length[batch] + shape.chain + 1, shape.context + 1)
-        return Plan(batch, tier, slot_price, int((length - self._start[batch]).max()), cases)
+        span = int((length - self._start[batch]).max())
+        drafts = shape.drafter and bool(self._speculates[batch].any())
+        return Plan(batch, tier, slot_price, span, cases, drafts)
+
+    def empty_block(self, batch: int) -> tuple[Tensor, Tensor]:
+        """The tokens and confidences [batch, gamma] of a drafter that did not run."""
+        confidence = self._terms.new_zeros(batch, self.shape.gamma)
+        return torch.full_like(confidence, NO_TOKEN.value, dtype=torch.int64), confidence
 
     def propose(
         self, rows: Tensor, block: Tensor, confidence: Tensor, greedy: Tensor, span: int
@@ -175,7 +198,13 @@ class Policy:
 
     def _room(self, rows: Ints) -> Ints:
         """Draft tokens that fit under each limit, before the gain of the step in flight."""
-        return self._limit[rows] - self._length[rows] - 1
+        return (self._limit[rows] - self._length[rows] - 1) * self._speculates[rows]
+
+    def _send_widths(self, rows: Ints) -> None:
+        widths = np.where(self._speculates[rows], self._allowed[rows], 1)
+        if (widths != self._width[rows]).any():
+            self._width[rows] = widths
+            _send(self._width.copy(), self.history.width)
 
     def _price(self, candidates: Candidates, confidence: Tensor, greedy: Tensor) -> Prices:
         disagreement = "disagreement" in self.setting.ideas
@@ -210,8 +239,12 @@ class Policy:
         """Returns what was written: ids that the target cannot embed are never drafted."""
         known = (tokens >= 0) & (tokens < self.shape.vocab)
         ids = np.where(known, tokens, NO_TOKEN.value).astype(np.int32)
-        staged, column = torch.from_numpy(ids), self.history.room + position
-        if self.history.table.is_cuda:
-            staged = staged.pin_memory()
-        self.history.table[row, column : column + len(ids)].copy_(staged, non_blocking=True)
+        column = self.history.room + position
+        _send(ids, self.history.table[row, column : column + len(ids)])
         return ids
+
+
+def _send(values: NDArray[Any], target: Tensor) -> None:
+    """To the device, without waiting for it."""
+    staged = torch.from_numpy(values)
+    target.copy_(staged.pin_memory() if target.is_cuda else staged, non_blocking=True)

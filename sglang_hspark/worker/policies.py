@@ -9,6 +9,7 @@ from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.options import RECORD, Options, options_of
 from sglang_hspark.policy.policy import Policy, Shape
+from sglang_hspark.wishes import Wishes
 from sglang_hspark.worker.limit import token_limit
 from sglang_hspark.worker.recorder import Recorder
 
@@ -41,6 +42,7 @@ def build_policy(server_args: Any, shape: Shape, curve: CostCurve, device: torch
 
 def admit(policy: Policy, req: Any, anchor: torch.Tensor) -> None:
     """`req` has just been prefilled, and `anchor` is the token that this gave."""
-    policy.admit(req.kv.req_pool_idx, req.get_fill_ids(), anchor, token_limit(req))
+    wishes = Wishes.of(req.sampling_params.custom_params)
+    policy.admit(req.kv.req_pool_idx, req.get_fill_ids(), anchor, token_limit(req), wishes)
     if isinstance(policy, Recorder):
         policy.record_for(req)

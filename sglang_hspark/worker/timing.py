@@ -8,6 +8,7 @@ import time
 from array import array
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 import torch
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
@@ -19,6 +20,8 @@ from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draf
 
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.cost.measure import measure_curve
+from sglang_hspark.options import options_of
+from sglang_hspark.policy.policy import Plan
 
 if TYPE_CHECKING:
     from sglang_hspark.worker.worker import HybridSparkWorker
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 CONTEXT = 256
 CPU_ROWS = 256  # wider steps would take seconds each
 GPU_STEPS = 4
+GRAPH_TIER_ROWS = 8
 
 
 def _batch(worker: "HybridSparkWorker", size: int, context: int) -> ScheduleBatch:
@@ -49,6 +53,25 @@ def _batch(worker: "HybridSparkWorker", size: int, context: int) -> ScheduleBatc
     batch.spec_info.nxt_kv_lens_cpu = torch.full((size,), context + worker.width)
     batch.spec_info.nxt_kv_lens_sum = size * (context + worker.width)
     return batch
+
+
+class StepCosts:
+    """Keeps the policy's curve. Made at the end of start-up, on the stream that steps run on."""
+
+    def __init__(self, worker: "HybridSparkWorker") -> None:
+        curve = options_of(worker.server_args).cost_curve or time_steps(worker)
+        if worker.verifies_in_graphs:
+            curve = msgspec.structs.replace(curve, tier_tokens=GRAPH_TIER_ROWS)
+        worker.policy.curve = curve
+
+    def note_prefill(self) -> None:
+        """A prefill is about to run."""
+
+    def before_step(self, batch: ScheduleBatch) -> None:
+        """A decode step is about to be planned."""
+
+    def after_step(self, plan: Plan) -> None:
+        """All of its device work has been launched."""
 
 
 def time_steps(worker: "HybridSparkWorker") -> CostCurve:

@@ -78,7 +78,8 @@ class Verifier(TargetVerifyExecutor):
     def _teach(self, output: Any, slots: torch.Tensor, positions: torch.Tensor) -> None:
         """The drafter gets every row's hidden state. Those of rejected rows land past the
         request's end, where the next step writes before anything reads."""
-        self.kv_injector.inject_target_hidden(
-            target_hidden=output.hidden_states, cache_loc=slots, positions=positions
-        )
+        if self.kv_injector is not None:
+            self.kv_injector.inject_target_hidden(
+                target_hidden=output.hidden_states, cache_loc=slots, positions=positions
+            )
         output.hidden_states = None

@@ -1,32 +1,23 @@
-"""SGLang's DSpark worker, with our decode step in place of its own.
-
-The drafter still sees a window of gamma + 1 tokens. Everything else in SGLang sees the verify
-width, the longest chain + 1, as `speculative_num_draft_tokens`.
-"""
+"""The worker that SGLang's scheduler drives: its set-up, and the decode step."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import msgspec
 import torch
-from sglang.srt.environ import envs
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.runtime_context import get_spec
-from sglang.srt.speculative.dspark_components import dspark_planner
 from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draft_input
-from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWorkerV2
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 
 from hspark_kernels.pack import Places
-from sglang_hspark.cost.curve import ANY_CURVE, CostCurve
-from sglang_hspark.options import options_of
+from sglang_hspark.cost.curve import ANY_CURVE
 from sglang_hspark.policy.policy import Plan, Shape
 from sglang_hspark.policy.tiers import tiers_up_to
 from sglang_hspark.self_check import self_check
 from sglang_hspark.worker import memory, policies, sources, timing
+from sglang_hspark.worker.drafter import DraftingWorker, Publish
 from sglang_hspark.worker.grammar import Grammars
 from sglang_hspark.worker.graphs import StageGraphs
 from sglang_hspark.worker.logprobs import Logprobs
@@ -39,34 +30,11 @@ from sglang_hspark.worker.verify import Verifier, verifying_backend
 logger = logging.getLogger(__name__)
 
 GATHERED_ROWS = 512
-GRAPH_TIER_ROWS = 8
 
 
-def _drafter_width() -> AbstractContextManager[Any]:
-    spec = get_spec()
-    return spec.override(speculative_num_draft_tokens=spec.speculative_dspark_block_size + 1)
-
-
-@contextmanager
-def _ragged_mode() -> Iterator[None]:
-    """DSpark loads its confidence head only in ragged mode. Its planner, which we do not use,
-    then warns that it has no cost table."""
-    dspark_planner.logger.disabled = True
-    try:
-        with envs.SGLANG_RAGGED_VERIFY_MODE.override("compact"):
-            yield
-    finally:
-        dspark_planner.logger.disabled = False
-
-
-class HybridSparkWorker(DSparkWorkerV2):
-    def __init__(self, server_args: Any, *args: Any, **kwargs: Any) -> None:
-        greedily = policies.drafts_greedily(options_of(server_args))
-        drafting = envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.override(greedily)
-        with _drafter_width(), _ragged_mode(), drafting:
-            super().__init__(server_args, *args, **kwargs)
-        if self._verify_epilogue is not None:  # DSpark's acceptance, at the end of each graph
-            self.model_runner.capture_tail_hooks.remove(self._verify_epilogue.capture_hook)
+class HybridSparkWorker(DraftingWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.width: int = get_spec().speculative_num_draft_tokens
         self.verifier = Verifier(self.target_worker, self._kv_injector, self._tp_sync, self.width)
         self.graphs: StageGraphs | None = None
@@ -78,32 +46,29 @@ class HybridSparkWorker(DSparkWorkerV2):
 
     def init_attention_backends(self) -> None:
         """The last stage of SGLang's set-up before it captures the target's graphs."""
-        with _drafter_width():
-            super().init_attention_backends()
+        super().init_attention_backends()
         runner, device = self.model_runner, torch.device(self.device)
         dtype = memory.logits_dtype(runner.model, runner.dtype)
         shape = self._shape(dtype)
         self.policy = policies.build_policy(self.server_args, shape, ANY_CURVE, device)
         if device.type == "cuda":
-            self_check(
-                shape, dtype, device, [*map(verifying_backend, (runner, self.draft_model_runner))]
-            )
+            self_check(shape, dtype, device, [*map(verifying_backend, self.runners)])
         slots = slots_for(shape.row_cap, runner.max_running_requests, self.width)
         self.stages = Stages(self.policy, runner.req_to_token_pool.req_to_token, slots + shape.pool)
-        self.tiers = tiers_up_to(shape.row_cap, GRAPH_TIER_ROWS)
+        self.tiers = tiers_up_to(shape.row_cap, timing.GRAPH_TIER_ROWS)
         self.verifier.prepare_graphs(self.tiers.tolist(), self.stages.extents, dtype)
         # SGLang keeps one float32 buffer of logits for all graphs, of batch x width rows.
         rows = memory.shared_logits_rows(shape, dtype)
-        runner.max_decode_logits_rows = self.draft_model_runner.max_decode_logits_rows = lambda: (
-            rows
-        )
+        for each in self.runners:
+            each.max_decode_logits_rows = lambda: rows
 
     def _shape(self, logits_dtype: torch.dtype) -> Shape:
         runner, config = self.model_runner, self.model_runner.model_config
         free_gb = self._tp_sync.available_memory_gb(
             SpecTpSyncSite.DSPARK_MEM, self.device, self.gpu_id, group=self._draft_graph_group
         )
-        row = memory.bytes_per_row(config, logits_dtype, self.draft_model.num_context_features)
+        tapped = self.draft_model.num_context_features if self._hosts_draft else 0
+        row = memory.bytes_per_row(config, logits_dtype, tapped)
         return Shape(
             pool=len(runner.req_to_token_pool.req_to_token),
             context=config.context_len,
@@ -113,50 +78,55 @@ class HybridSparkWorker(DSparkWorkerV2):
             row_cap=memory.row_cap(
                 int(free_gb * 2**30), row, runner.max_running_requests, self.width
             ),
+            drafter=self._hosts_draft,
         )
 
     def init_cuda_graphs(self) -> None:
         """The last stage of SGLang's set-up, so the first at which a step can be timed."""
-        with _drafter_width():
-            super().init_cuda_graphs()
-        target = self.model_runner.decode_cuda_graph_runner
-        if self.verifies_in_graphs and self._draft_sampler is not None:
-            drafter = self.draft_model_runner.decode_cuda_graph_runner
+        super().init_cuda_graphs()
+        if self.verifies_in_graphs:
+            drafter = self.runners[-1].decode_cuda_graph_runner if self._draft_sampler else None
+            target = self.model_runner.decode_cuda_graph_runner
             self.graphs = StageGraphs(self.stages, target, drafter, self._draft_sampler)
-        self.draft_model_runner.init_decode_cuda_graph = self._recapture_drafter
+        if self._hosts_draft:
+            self.draft_model_runner.init_decode_cuda_graph = self.recapture_drafter
         with torch.get_device_module(self.device).stream(self.model_runner.forward_stream):
-            self._take_curve(options_of(self.server_args).cost_curve or timing.time_steps(self))
+            self.costs = timing.StepCosts(self)
             self.policy.reset()
         logger.info(
-            "HYBRID_SPARK: chains of up to %d tokens, %d rows a step at the most, %s, %s",
+            "HYBRID_SPARK: %s, chains of up to %d tokens, %d rows a step at the most, %s, %s",
+            "DSpark and the lookup" if self._hosts_draft else "no drafter, so the lookup alone",
             self.policy.shape.chain,
             self.policy.shape.row_cap,
             "in graphs" if self.graphs else "without graphs",
             self.policy.curve,
         )
 
-    def _recapture_drafter(self) -> None:
+    def recapture_drafter(self) -> None:
         """For a weight update that asks for it. Our graphs read the old ones' buffers, and to
         capture them again would disturb paused requests, so the stages then run eagerly."""
-        runner, self.graphs = self.draft_model_runner, None
-        with _drafter_width(), self._draft_context():
-            type(runner).init_decode_cuda_graph(runner)
+        self.graphs = None
+        super().recapture_drafter()
 
     @property
     def verifies_in_graphs(self) -> bool:
         return isinstance(self.model_runner.decode_cuda_graph_runner, TierRunner)
 
-    def _take_curve(self, curve: CostCurve) -> None:
-        if self.verifies_in_graphs:
-            curve = msgspec.structs.replace(curve, tier_tokens=GRAPH_TIER_ROWS)
-        self.policy.curve = curve
+    def forward_batch_generation(
+        self,
+        batch: ScheduleBatch,
+        on_publish: Publish = None,
+        grammar_barrier: Callable[[], None] | None = None,
+        **_: Any,
+    ) -> GenerationBatchResult:
+        if batch.forward_mode.is_extend():
+            return self._admit(batch, on_publish)
+        return self._forward_decode(batch, on_publish, grammar_barrier)
 
-    def get_confidence_budget_prepare(self) -> None:
-        """The scheduler has no budget to prepare: the policy plans inside the step."""
-
-    def _forward_prefill(self, batch: ScheduleBatch, *args: Any) -> GenerationBatchResult:
+    def _admit(self, batch: ScheduleBatch, on_publish: Publish) -> GenerationBatchResult:
         """Every way into a pool row leads through here: new, cached, chunked or retracted."""
-        result = super()._forward_prefill(batch, *args)
+        self.costs.note_prefill()
+        result = self.prefill(batch, on_publish)
         for req, anchor in zip(batch.reqs, result.next_token_ids, strict=True):
             if req is not batch.chunked_req:
                 policies.admit(self.policy, req, anchor)
@@ -164,13 +134,12 @@ class HybridSparkWorker(DSparkWorkerV2):
         return result
 
     def _forward_decode(
-        self,
-        batch: ScheduleBatch,
-        on_publish: Callable[[torch.Tensor], None] | None,
-        grammar_barrier: Callable[[], None] | None = None,
+        self, batch: ScheduleBatch, on_publish: Publish, grammar_barrier: Callable[[], None] | None
     ) -> GenerationBatchResult:
+        self.costs.before_step(batch)
         plan = self.policy.plan([req.kv.req_pool_idx for req in batch.reqs])
         result = self.step(plan, batch, grammar_barrier)
+        self.costs.after_step(plan)
         if on_publish is not None:
             on_publish(result.new_seq_lens)
         return result
@@ -181,12 +150,14 @@ class HybridSparkWorker(DSparkWorkerV2):
         """Draft, select, verify, judge, commit. We read no device value on the host, unless a
         request has a grammar."""
         stages, size, info = self.stages, len(plan.rows), batch.sampling_info
-        block, graphs = self._draft(batch)
+        if batch.seq_lens.is_cuda:
+            batch.seq_lens.record_stream(torch.cuda.current_stream())
+        block, graphs = self._block(plan, batch)
+        anchor = batch.spec_info.bonus_tokens
+        places = Places(stages.table, batch.req_pool_indices, batch.seq_lens, anchor)
         if graphs:
-            selection = graphs.select(size)
+            selection = graphs.select(places, plan.drafts)
         else:
-            anchor = batch.spec_info.bonus_tokens
-            places = Places(stages.table, batch.req_pool_indices, batch.seq_lens, anchor)
             selection = stages.select(places, block, plan.span, plan.tier)
         chains, slots = selection.proposal.chains, selection.proposal.slots
 
@@ -208,7 +179,7 @@ class HybridSparkWorker(DSparkWorkerV2):
             observer = logprobs.note if logprobs else None
             stages.judge(output.next_token_logits, *sampling, block.logits, adjusters, observer)
         self._tp_sync.sync(SpecTpSyncSite.DSPARK_ACCEPT_SAMPLE, stages.verdicts[: plan.tier])
-        gains, seq_lens = graphs.commit(size) if graphs else stages.commit(selection)
+        gains, seq_lens = graphs.commit(size, plan.drafts) if graphs else stages.commit(selection)
         self.policy.report(plan, selection.proposal, gains)
 
         if logprobs:
@@ -227,34 +198,13 @@ class HybridSparkWorker(DSparkWorkerV2):
             new_seq_lens=seq_lens,
         )
 
-    def _draft(self, batch: ScheduleBatch) -> tuple[Block, StageGraphs | None]:
-        """DSpark's block, and our graphs if it came from the drafter's, which ours read."""
-        if batch.seq_lens.is_cuda:
-            batch.seq_lens.record_stream(torch.cuda.current_stream())
-        size, known = len(batch.reqs), batch.seq_lens_cpu
-        window = dspark_planner.alloc_verify_window(
-            batch=batch,
-            bs=size,
-            device=self.device,
-            verify_num_draft_tokens=self.verify_num_draft_tokens,
-            block_pos_offsets=self._block_pos_offsets,
-            model_runner=self.model_runner,
-            seq_lens_cpu=batch.spec_info.nxt_kv_lens_cpu if known is None else known,
-        )
-        with self._draft_context():
-            draft = self._proposer.propose(
-                batch=batch,
-                draft_input=batch.spec_info,
-                verify_window=window,
-                bs=size,
-                device=self.device,
-                target_model=self.model_runner.model,
-                sampling_info=batch.sampling_info,
-            )
-        own = draft.draft_block
-        confidence = self._tp_sync.sync(SpecTpSyncSite.DSPARK_PLAN, draft.confidence)
-        block = Block(own.draft_tokens, confidence, own.greedy_mask, own.corrected_logits)
-        return block, self.graphs if draft.folded else None
+    def _block(self, plan: Plan, batch: ScheduleBatch) -> tuple[Block, StageGraphs | None]:
+        """The step's block, and our graphs if they can read it."""
+        size, graphs = len(plan.rows), self.graphs
+        if not plan.drafts:
+            return self.stages.no_block(size), graphs if graphs and graphs.holds(size) else None
+        block, in_graph = self.draft(batch)
+        return block, graphs if in_graph else None
 
     def _rows_to_run(self, plan: Plan) -> int:
         """Outside graphs, SGLang's own backends leave the tier's unused rows unwritten, and an

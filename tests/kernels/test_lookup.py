@@ -96,6 +96,14 @@ def test_no_chain_runs_past_the_limit(room, offered):
     assert (found.tokens >= 0).sum(-1).tolist() == [[offered] * 3]
 
 
+def test_each_request_has_its_own_width_and_may_copy_nothing():
+    history, rows = history_of([[1] * 6] * 3)
+    history.width[rows], history.copies[rows[2]] = torch.tensor([1, 5, 9]).int(), 0
+    args = history, rows, torch.ones(3, 2).long(), 12, 6, Search()
+    found = both(lookup_triton, lookup_torch, *args)
+    assert (found.tokens >= 0).sum(-1).tolist() == [[0, 0, 0], [4, 4, 4], [0, 1, 2]]
+
+
 @pytest.mark.parametrize("source", [504, 505, 506, 512, 1017])
 def test_a_match_across_two_splits(source):
     text = list(range(1100))

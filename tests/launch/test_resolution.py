@@ -100,9 +100,10 @@ def test_stock_dspark_keeps_a_drafter_that_its_model_bundles(launch, tiny, tmp_p
     assert cfg.speculative_draft_model_path == str(model)
 
 
-def test_a_model_with_no_known_drafter_is_told_which_flag_to_pass(launch, tiny):
-    for model in (tiny / "target", "HuggingFaceTB/SmolLM2-360M-Instruct"):
-        assert "pass --speculative-draft-model-path" in refusal(launch, model=model, drafter=None)
+def test_a_model_may_have_no_drafter(launch, tiny):
+    for model, drafter in ((tiny / "target", None), (SMOL, "none")):
+        cfg = resolving_view(launch(model=model, drafter=drafter))
+        assert (cfg.speculative_draft_model_path, cfg.speculative_num_draft_tokens) == (None, 256)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,6 @@ def test_a_model_with_no_known_drafter_is_told_which_flag_to_pass(launch, tiny):
         ({"enable_confidence_head": False}, "no confidence head"),
         ({"markov_rank": 0}, "no Markov head"),
         ({"mask_token_id": 999}, "no mask token"),
-        ({"max_position_embeddings": 512}, "pass --context-length 512"),
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused(launch, tiny, tmp_path, change, words):
@@ -140,7 +140,8 @@ def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
         "--disaggregation-mode decode",
         "--speculative-use-block-verification",
         "--speculative-num-draft-tokens 8",
-        "--speculative-dspark-sps-table-path table.json",
+        "--speculative-hspark-max-step-ms 0",
+        "--speculative-hspark-max-step-ms soon",
         "--attention-backend torch_native",
         "--speculative-hspark-max-chain 256",
         "--speculative-hspark-max-chain many",
@@ -166,6 +167,8 @@ def test_our_flags_are_not_ignored_under_another_algorithm(launch):
 
 
 def test_a_program_gets_an_exception_in_place_of_an_exit(tiny):
-    args = ServerArgs(model_path=str(tiny / "target"), speculative_algorithm="HYBRID_SPARK")
-    with pytest.raises(LaunchError, match="no drafter is known"):
+    args = ServerArgs(
+        model_path=str(tiny / "target"), speculative_algorithm="HYBRID_SPARK", pp_size=2
+    )
+    with pytest.raises(LaunchError, match="--pp-size"):
         args.resolve_once()

@@ -50,7 +50,7 @@ def test_a_request_that_quotes_a_cue_or_has_none_is_not_respelled(tokenizer):
 
 def test_the_paper_respells_nothing(tokenizer):
     shape = Shape(2, 4096, 1000, 7, 15, 64)
-    assert Policy(shape, H100, torch.device("cpu"), PAPER, None, tokenizer).history.room == 0
+    assert Policy(shape, H100, torch.device("cpu"), PAPER, None, tokenizer)._respeller is None
 
 
 def asking(tokenizer, text, rows=(0,), cue='":'):

@@ -1,0 +1,31 @@
+"""What a request may ask of its drafting, in `custom_params`. None of it changes the output."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+PREDICTION = "prediction"
+LONGEST_PREDICTION = 32768  # tokens
+LEAD_IN = 8  # of the prompt's last tokens, which are put before a prediction
+
+
+class Wishes(msgspec.Struct, frozen=True):
+    copy: bool = msgspec.field(default=True, name="hspark_copy")
+    speculation: bool = msgspec.field(default=True, name="hspark_speculation")
+    labels: bool = msgspec.field(default=False, name="hspark_labels")
+    prediction: list[int] = []  # text has been tokenised by now
+
+    @classmethod
+    def of(cls, custom_params: Mapping[str, Any] | None) -> "Wishes":
+        """Raises a ValueError that names the field at fault. Other keys are not ours."""
+        given = {key: value for key, value in (custom_params or {}).items() if value is not None}
+        return msgspec.convert(given, cls)
+
+
+NO_WISH = Wishes()
+
+
+def prediction_room(context: int) -> int:
+    """Of a history. No output is longer than the context, and a separator follows."""
+    return LEAD_IN + min(context, LONGEST_PREDICTION) + 1
