@@ -5,8 +5,10 @@ Listening there gives the choices after any bias, grouping or other rule of the 
 """
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from inspect import signature
 from typing import Any
 
@@ -18,7 +20,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from sglang_hspark.errors import InputError
 from sglang_hspark.experts.config import experts_of
 
+ROUTED = re.compile("(?<!Shared)Experts$")  # the class of a layer's routed experts
+CHOICES = {"top_k_index", "router_indices"}  # what its second argument is called
 WITHOUT_WEIGHTS = "give --overlaps to predict from its config alone"
+CONFIG_ONLY = "give --overlaps and --expert-share"
 
 
 class Router:
@@ -33,15 +38,13 @@ class Router:
         if (shape := experts_of(self.config)) is None:
             raise InputError(f"{name} is dense: its config has no experts to choose among")
         self.experts, self.top_k = shape
-        with _loading(f"{name} as a causal language model"), torch.device("meta"):
-            self._outline = AutoModelForCausalLM.from_config(self.config, trust_remote_code=False)
 
     def expert_share(self) -> float:
         """The routed experts' share of the weights that one token reads."""
         model = self._outline
         routed = sum(w.numel() for bank in _banks(model) for w in bank.parameters())
         if not routed:
-            raise InputError(f"cannot find the experts of {self.name}; give --expert-share")
+            raise InputError(f"cannot find the experts of {self.name}; {CONFIG_ONLY}")
         table = model.get_input_embeddings().weight
         looked_up = 0 if table is model.get_output_embeddings().weight else table.numel()
         active = routed * self.top_k / self.experts
@@ -50,7 +53,9 @@ class Router:
     def check_measurable(self) -> None:
         """Before any weight is downloaded."""
         banks = _banks(self._outline)
-        if not banks or any(len(signature(bank.forward).parameters) < 3 for bank in banks):
+        if not banks or not all(
+            CHOICES & set(signature(bank.forward).parameters) for bank in banks
+        ):
             family = self.config.model_type
             raise InputError(f"cannot read the routing of a {family} model; {WITHOUT_WEIGHTS}")
         needed, memory = self._outline.get_memory_footprint(), psutil.virtual_memory().total
@@ -75,6 +80,12 @@ class Router:
             layers = [layer.reshape(-1, self.top_k) for layer in chosen]
             yield torch.stack(layers, 1)[len(opening) :].numpy()
 
+    @cached_property
+    def _outline(self) -> Any:
+        """The model's modules, without their weights."""
+        with _loading(f"{self.name} as a causal language model", CONFIG_ONLY), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(self.config, trust_remote_code=False)
+
     def _load(self) -> Any:
         with _loading(f"the weights of {self.name}", WITHOUT_WEIGHTS):
             model, report = AutoModelForCausalLM.from_pretrained(
@@ -89,7 +100,7 @@ class Router:
 
 
 def _banks(model: torch.nn.Module) -> list[torch.nn.Module]:
-    return [module for module in model.modules() if type(module).__name__.endswith("Experts")]
+    return [module for module in model.modules() if ROUTED.search(type(module).__name__)]
 
 
 @contextmanager

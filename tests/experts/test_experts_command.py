@@ -56,7 +56,8 @@ def models(tmp_path_factory, tiny):
         tokenizer.save_pretrained(folder / family)
     huge = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 2**20}
     AutoConfig.for_model("qwen3_moe", **huge).save_pretrained(folder / "huge")
-    AutoConfig.for_model("jetmoe").save_pretrained(folder / "jetmoe")
+    for family in ("jetmoe", "qwen3_vl_moe"):
+        AutoConfig.for_model(family).save_pretrained(folder / family)
     (folder / "dense").symlink_to(tiny / "target")
     (folder / "text.txt").write_text(TEXT)
     (folder / "short.txt").write_text("x" * 300)
@@ -160,6 +161,13 @@ def test_a_model_too_big_to_load_is_predicted_from_its_config(experts):
     assert speedups[0] == pytest.approx(1.875 / (0.6 * four["ipf"] / 8 + 0.4))
     assert speedups[0] < speedups[-1] < 1.875
     assert "Measured" not in experts(*given)
+
+
+def test_a_model_that_is_not_causal_needs_only_its_experts_share(experts):
+    given = "qwen3_vl_moe", "--overlaps", 0.4, "--max-tokens", 512, "--json"
+    with pytest.raises(SystemExit, match="--expert-share"):
+        experts(*given)
+    assert experts(*given, "--expert-share", 0.5)["experts"] == 60
 
 
 def test_the_experts_share_is_of_the_weights_that_a_token_reads(models):
