@@ -1,13 +1,14 @@
 """What the commands that read files share."""
 
 import os
+import platform
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from sglang_hspark.errors import InputError
 
@@ -19,7 +20,9 @@ console = Console(highlight=False, markup=False, emoji=False)
 def progress_bar() -> Progress:
     """On standard error, and only for a terminal."""
     stderr = Console(stderr=True)
-    return Progress(console=stderr, transient=True, disable=not stderr.is_terminal)
+    words = TextColumn("{task.description}", markup=False)  # it may hold a user's
+    parts = words, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    return Progress(*parts, console=stderr, transient=True, disable=not stderr.is_terminal)
 
 
 def load(loader: Callable[[Path], Loaded], path: Path, what: str) -> Loaded:
@@ -50,3 +53,22 @@ def tokenizer_of(model: str, remedy: str, trust_remote_code: bool = False) -> An
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the tokenizer of {model} ({cause}); {remedy}") from error
+
+
+def served_tokenizer(model: str, server_flags: list[str]) -> Any:
+    return tokenizer_of(model, "check --model-path", "--trust-remote-code" in server_flags)
+
+
+def model_flags(model: str) -> list[str]:
+    """A CPU serves in float32, where algorithms agree token for token. A later --dtype wins."""
+    import torch
+
+    return ["--model-path", model, *([] if torch.cuda.is_available() else ["--dtype", "float32"])]
+
+
+def hardware() -> str:
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    return f"{len(os.sched_getaffinity(0))} {platform.machine()} CPU cores"

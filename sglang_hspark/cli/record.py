@@ -8,42 +8,36 @@ from tempfile import TemporaryDirectory
 import msgspec
 from xopen import xopen
 
-from sglang_hspark.cli.common import check_output, console, progress_bar, tokenizer_of
+from sglang_hspark.cli.common import check_output, console, progress_bar, served_tokenizer
 from sglang_hspark.cli.server import Server, serve
 from sglang_hspark.cost.curve import ANY_CURVE
-from sglang_hspark.errors import InputError, ServerError
+from sglang_hspark.errors import ServerError
 from sglang_hspark.options import ALGORITHM, BLOCKS_KEY, COST_CURVE, POLICY, RECORD
-from sglang_hspark.replay.files import Trace, read_lines
-from sglang_hspark.replay.requests import Request
+from sglang_hspark.replay.files import Trace
+from sglang_hspark.replay.requests import Place, read_requests
 
 AT_ONCE = 32  # requests
 
 
 def run(args: Namespace) -> None:
     check_output(args.output, args.requests)
-    requests = read_lines(args.requests, msgspec.json.Decoder(Request).decode)
-    trusted = "--trust-remote-code" in args.server_flags
-    tokenizer = tokenizer_of(args.model_path, "check --model-path", trusted)
-    prompts = {}
-    for line, request in requests.items():
-        try:
-            prompts[line] = request.prompt_ids(tokenizer)
-        except ValueError as error:
-            raise InputError(f"{args.requests}, line {line}: {error}") from error
+    requests = read_requests(args.requests)
+    tokenizer = served_tokenizer(args.model_path, args.server_flags)
+    prompts = {place: request.prompt_ids(tokenizer, place) for place, request in requests.items()}
 
-    def trace_of(server: Server, line: int) -> Trace:
-        request = requests[line]
-        sampling = {"temperature": 0, "max_new_tokens": request.max_tokens or args.max_tokens}
+    def trace_of(server: Server, place: Place) -> Trace:
+        request = requests[place]
+        sampling = request.sampling(args.max_tokens)
         try:
-            reply = server.post("/generate", input_ids=prompts[line], sampling_params=sampling)
+            reply = server.post("/generate", input_ids=prompts[place], sampling_params=sampling)
         except ServerError as error:
-            raise ServerError(f"{args.requests}, line {line}: {error}") from error
+            raise ServerError(f"{place}: {error}") from error
         answer = reply.json()
         blocks = answer["meta_info"][BLOCKS_KEY]
         return Trace(
-            id=line if request.id is None else request.id,
+            id=place.number if request.id is None else request.id,
             tokenizer=args.model_path,
-            prompt_ids=prompts[line],
+            prompt_ids=prompts[place],
             output_ids=answer["output_ids"],
             draft_ids=[block for block, _ in blocks],
             draft_confidence=[confidence for _, confidence in blocks],
@@ -60,7 +54,7 @@ def run(args: Namespace) -> None:
             xopen(args.output, "wb", threads=0) as output,
             progress_bar() as bar,
         ):
-            traces = pool.map(lambda line: trace_of(server, line), requests)
+            traces = pool.map(lambda place: trace_of(server, place), requests)
             for trace in bar.track(traces, len(requests), description="Recording"):
                 output.write(msgspec.json.encode(trace) + b"\n")
     console.print(f"Wrote {len(requests)} traces to {args.output}")
