@@ -1,6 +1,7 @@
 """The `hspark` command line. A subcommand's module is imported only when it runs."""
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -24,12 +25,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             commands.add_parser(name, help=summary, description=about, allow_abbrev=False)
         )
     args, others = parser.parse_known_args(argv)
-    if "server_flags" in args:
+    if "server_flags" in args and (not others or others[0].startswith("-")):
         args.server_flags = others
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale
+        sys.stdout.reconfigure(errors="replace")
     try:
         import_module(f"sglang_hspark.cli.{args.command}").run(args)
     except (InputError, ServerError, OSError) as error:

@@ -1,6 +1,7 @@
 """Runs an SGLang server as a child process, and talks to it."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -17,14 +18,26 @@ from sglang_hspark.errors import ServerError
 
 LAUNCHER = ("-m", "sglang.launch_server")
 LOG_TAIL = 12  # lines
+PATIENCE = 60  # seconds, for a question that takes a server no work
 
 
 class Server(NamedTuple):
     url: str
     http: requests.Session
 
+    def get(self, path: str) -> Any:
+        return self._ask("GET", path, timeout=PATIENCE).json()
+
     def post(self, path: str, **body: Any) -> requests.Response:
-        reply = self.http.post(self.url + path, json=body, stream=body.get("stream", False))
+        return self._ask("POST", path, json=body, stream=body.get("stream", False))
+
+    def _ask(self, method: str, path: str, **options: Any) -> requests.Response:
+        try:
+            reply = self.http.request(method, self.url + path, **options)
+        except requests.RequestException as error:
+            raise ServerError(
+                f"{self.url}{path} did not answer ({type(error).__name__})"
+            ) from error
         if not reply.ok:
             raise ServerError(f"{path} answered {reply.status_code}: {reply.text}")
         return reply
@@ -45,6 +58,13 @@ class Server(NamedTuple):
 
 
 @contextmanager
+def connect(url: str) -> Iterator[Server]:
+    with requests.Session() as http:
+        http.trust_env = False  # a proxy would be timed too, and cannot reach our own child
+        yield Server(url, http)
+
+
+@contextmanager
 def serve(
     flags: Sequence[str],
     log: Path,
@@ -54,10 +74,8 @@ def serve(
     """A server that is ready for requests, on a free local port. It never outlives the block."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, *launcher, "--host", "127.0.0.1", "--port", str(port), *flags]
-    with log.open("w") as output, requests.Session() as http:
-        http.trust_env = False  # no proxy stands between us and our own child
-        server = Server(f"http://127.0.0.1:{port}", http)
+    command = [sys.executable, *launcher, *flags, "--host", "127.0.0.1", "--port", str(port)]
+    with log.open("w") as output, connect(f"http://127.0.0.1:{port}") as server:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
         try:
             while not server.is_ready():
@@ -68,6 +86,15 @@ def serve(
             yield server
         finally:
             _kill_tree(process)
+
+
+def cause_of(error: ServerError) -> str:
+    """One line. After a traceback, a server's last words are only that it is shutting down."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    causes = [
+        line for line in lines if re.match(r"sglang-hspark: |[\w.]+(Error|Exception): ", line)
+    ]
+    return (causes or lines)[-1]
 
 
 def _kill_tree(process: psutil.Popen) -> None:

@@ -1,0 +1,1 @@
+"""`hspark bench`: the same requests on several servers, timed and compared."""
