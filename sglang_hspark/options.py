@@ -11,7 +11,7 @@ from sglang_hspark.policy.calibration import Calibration
 from sglang_hspark.policy.settings import DSPARK, HSPARK, LONGEST_CHAIN, PAPER, SETTINGS, Setting
 
 ALGORITHM = "HYBRID_SPARK"
-SOURCES_KEY = "hspark_sources"  # in a reply's meta_info
+SOURCES_KEY, COUNTS_KEY, LABELS_KEY = "hspark_sources", "hspark", "hspark_labels"  # in meta_info
 SOURCES = ("dspark", "copy", "target")
 
 RECORD = "record"  # the policy that `hspark record` serves with

@@ -19,8 +19,11 @@ class Wishes(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, custom_params: Mapping[str, Any] | None) -> "Wishes":
         """Raises a ValueError that names the field at fault. Other keys are not ours."""
-        given = {key: value for key, value in (custom_params or {}).items() if value is not None}
-        return msgspec.convert(given, cls)
+        try:
+            given = msgspec.convert(custom_params or {}, dict[str, Any])
+            return msgspec.convert({k: v for k, v in given.items() if v is not None}, cls)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"Invalid custom_params: {error}.") from error
 
 
 NO_WISH = Wishes()

@@ -19,8 +19,6 @@ FLAGS = {
     "dcp_size": "",
     "disaggregation_mode": "",
     "dllm_algorithm": "",
-    "enable_custom_logit_processor": "",
-    "enable_deterministic_inference": "",
     "enable_dp_attention": "",
     "enable_hierarchical_cache": "",
     "enable_hisparse": "",
@@ -29,9 +27,6 @@ FLAGS = {
     "enable_pdmux": "",
     "enable_prefill_cp": "",
     "enable_return_aux_hidden_states": "",
-    "enable_return_hidden_states": "",
-    "enable_return_indexer_topk": "",
-    "enable_return_routed_experts": "",
     "enable_two_batch_overlap": "",
     "enable_unified_memory": "",
     "enable_watermark": "",
@@ -39,7 +34,6 @@ FLAGS = {
     "moe_a2a_backend": "",
     "moe_dense_tp_size": "",
     "pp_size": "",
-    "return_hidden_states_mode": "",
     "rl_on_policy_target": "",
     "speculative_accept_threshold_acc": "",
     "speculative_accept_threshold_single": "",
@@ -103,6 +97,11 @@ def check_resolved(server_args: Any) -> None:
         raise LaunchError(
             f"the attention backend {backend} cannot verify chains of uneven length",
             f"pass --attention-backend {working[0]}",
+        )
+    if backend == "flashinfer" and cfg.enable_deterministic_inference:
+        raise LaunchError(
+            "with --enable-deterministic-inference, flashinfer's splits would follow the batch",
+            f"pass --attention-backend {next(name for name in working if name.startswith('fa'))}",
         )
     if backend == "trtllm_mla" and cfg.speculative_num_draft_tokens > PADDED_CHAIN + 1:
         raise LaunchError(

@@ -6,7 +6,16 @@ from typing import Any
 from hspark_patches.hooks import Hook, install
 from sglang_hspark.options import asks_for_hybrid
 
-SERVING_PATCHES = ("attention", "logits", "requests", "reserve", "sources", "stops")
+SERVING_PATCHES = (
+    "attention",
+    "logits",
+    "metrics",
+    "prediction",
+    "requests",
+    "reserve",
+    "seeds",
+    "stops",
+)
 
 
 def _create_worker(original: Callable[[Any, Any], type], algorithm: Any, server_args: Any) -> type:

@@ -3,21 +3,24 @@
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_model, get_serving
+from sglang.srt.runtime_context import get_exec, get_model, get_serving
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.options import RECORD, Options, options_of
 from sglang_hspark.policy.policy import Policy, Shape
 from sglang_hspark.wishes import Wishes
-from sglang_hspark.worker.limit import token_limit
 from sglang_hspark.worker.recorder import Recorder
+from sglang_hspark.worker.reserve import token_limit
+from sglang_hspark.worker.undrafted import is_undrafted
 
 
 def drafts_greedily(options: Options) -> bool:
     """Whether DSpark takes its likeliest tokens for sampled requests too. They are then tested
-    as copies are, and the policy may treat every request as greedy."""
-    return options.setting.drafts_greedily
+    as copies are, and the policy may treat every request as greedy. A seed leaves one right
+    token a row, so it is with seeds."""
+    seeded = get_exec().deterministic.enable_deterministic_inference
+    return options.setting.drafts_greedily or seeded
 
 
 def _tokenizer() -> Any:
@@ -43,6 +46,8 @@ def build_policy(server_args: Any, shape: Shape, curve: CostCurve, device: torch
 def admit(policy: Policy, req: Any, anchor: torch.Tensor) -> None:
     """`req` has just been prefilled, and `anchor` is the token that this gave."""
     wishes = Wishes.of(req.sampling_params.custom_params)
+    if is_undrafted(req):
+        wishes = Wishes(speculation=False)
     policy.admit(req.kv.req_pool_idx, req.get_fill_ids(), anchor, token_limit(req), wishes)
     if isinstance(policy, Recorder):
         policy.record_for(req)

@@ -1,5 +1,6 @@
 """From the target's logits to a verdict a row: the token that plain decoding would give there."""
 
+from copy import copy
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -61,12 +62,12 @@ def verdicts_for(
         return draw(logits, drafter, settings.temperature, rows, coins)
     temperature, top_k, top_p, min_p = (setting[rows.request] for setting in settings[:-1])
     own = Settings(temperature, top_k, top_p, min_p, settings.most_kept)
-    kept = _support((logits / own.temperature[:, None]).softmax(-1), own, mode)
+    kept = support((logits / own.temperature[:, None]).softmax(-1), own, mode)
     drawn = draw(logits.where(kept, -torch.inf), drafter, settings.temperature, rows, coins)
     return torch.where(own.top_k <= 1, logits.argmax(-1), drawn)
 
 
-def _support(probs: Tensor, own: Settings, mode: Mode) -> Tensor:
+def support(probs: Tensor, own: Settings, mode: Mode) -> Tensor:
     """The tokens that top-k, top-p and min-p leave, as the configured sampling backend has it."""
     if get_exec().kernel.sampling_backend == "flashinfer":
         best = sampler.top_k_renorm_prob(probs, own.top_k)
@@ -78,5 +79,21 @@ def _support(probs: Tensor, own: Settings, mode: Mode) -> Tensor:
         inside = (rank < own.top_k[:, None]) & (ranked.cumsum(-1) - ranked <= own.top_p[:, None])
         kept = torch.zeros_like(probs, dtype=torch.bool).scatter_(1, ids, inside)
     if mode is Mode.MIN_P:
-        kept &= probs >= probs.amax(-1, keepdim=True) * own.min_p[:, None]
+        kept &= above_min_p(probs, own.min_p)
     return kept
+
+
+def above_min_p(probs: Tensor, min_p: Tensor) -> Tensor:
+    return probs >= probs.amax(-1, keepdim=True) * min_p[:, None]
+
+
+def seeded_verdicts(stock: sampler.Sampler, info: Any, logits: Tensor, rows: Rows) -> Tensor:
+    """What SGLang's own sampler draws for each row's seed and position."""
+    sanitize_nan_logits(logits, "HYBRID_SPARK: next_token_logits")
+    own = copy(info)
+    for name in ("temperatures", "top_ks", "top_ps", "min_ps", "sampling_seed"):
+        setattr(own, name, getattr(info, name)[rows.request])
+    own.sampling_mask_batch_indices = None
+    probs, unfiltered = (logits / own.temperatures).softmax(-1), Mode.of(info) is Mode.TEMPERATURE
+    drawn, _ = stock._sample_from_probs(probs, own, rows.position, unfiltered)
+    return torch.where(own.top_ks <= 1, logits.argmax(-1), drawn)

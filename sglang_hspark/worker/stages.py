@@ -16,6 +16,8 @@ from sglang_hspark.policy.policy import Policy, Proposal
 from sglang_hspark.worker.memory import ROWS_AT_ONCE
 from sglang_hspark.worker.sampling import Mode, Settings, verdicts_for
 
+Adjuster = Callable[[Tensor, Rows], object]  # changes some rows' logits in place, as float32
+
 
 class Block(NamedTuple):
     """DSpark's draft."""
@@ -71,19 +73,20 @@ class Stages:
         mode: Mode,
         settings: Settings,
         drafter: Tensor | None,
-        adjusters: Sequence[Callable[[Tensor, Rows], object]] = (),
+        adjusters: Sequence[Adjuster] = (),
         observer: Callable[[Tensor, Rows, Tensor], None] | None = None,
+        seeded: Callable[[Tensor, Rows], Tensor] | None = None,
     ) -> None:
-        """Writes `verdicts`. The `adjusters` first change the logits in place, as float32."""
-        plain = not adjusters and observer is None
+        """Writes `verdicts`: our own draws, or those of `seeded`."""
+        plain = not (adjusters or observer or seeded)
         copies = not plain or mode in (Mode.TOP_K_P, Mode.MIN_P) or not logits.is_cuda
-        step = ROWS_AT_ONCE if copies else len(logits)
+        step, sampling = ROWS_AT_ONCE if copies else len(logits), (mode, settings, drafter)
         for first in range(0, len(logits), step):
             some = logits[first : first + step]
             some, rows = some if plain else some.float(), self.rows(first + len(some), first)
             for adjust in adjusters:
                 adjust(some, rows)
-            verdicts = verdicts_for(some, rows, mode, settings, drafter)
+            verdicts = seeded(some, rows) if seeded else verdicts_for(some, rows, *sampling)
             self.verdicts[first : first + len(some)] = verdicts
             if observer is not None:
                 observer(some, rows, verdicts)

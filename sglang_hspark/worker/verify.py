@@ -7,14 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from sglang.kernels.ops.speculative.dspark.dspark_verify_window import RaggedVerifyWindow
 from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
 from sglang.srt.managers.schedule_batch import ScheduleBatch
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.speculative.dspark_components.dspark_verify import (
-    TargetVerifyExecutor,
-    TargetVerifyResult,
-)
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
+from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 
 from hspark_kernels.pack import Extents, Rows
 from sglang_hspark.worker.tier_runner import TierRunner, layout_of
@@ -28,16 +25,11 @@ def verifying_backend(runner: Any) -> Any:
     return backend
 
 
-class Verifier(TargetVerifyExecutor):
-    def __init__(self, target_worker: Any, kv_injector: Any, tp_sync: Any, width: int) -> None:
-        super().__init__(
-            target_worker=target_worker,
-            gamma=width - 1,
-            verify_num_draft_tokens=width,
-            model_runner=target_worker.model_runner,
-            kv_injector=kv_injector,
-            tp_sync=tp_sync,
-        )
+class Verifier:
+    def __init__(self, target_worker: Any, kv_injector: Any, width: int) -> None:
+        """`kv_injector` is the drafter's, if there is one."""
+        self.target_worker, self.model_runner = target_worker, target_worker.model_runner
+        self.kv_injector, self.width = kv_injector, width
 
     def prepare_graphs(self, tiers: list[int], extents: Extents, dtype: torch.dtype) -> None:
         """Before SGLang captures the target: have it do so by our tiers."""
@@ -52,25 +44,30 @@ class Verifier(TargetVerifyExecutor):
             lambda _, output, batch, tier: self._teach(output, batch.out_cache_loc, batch.positions)
         )
 
-    def run(self, batch: ScheduleBatch, rows: Rows, extents: Extents) -> TargetVerifyResult:
+    def run(self, batch: ScheduleBatch, rows: Rows, extents: Extents) -> GenerationBatchResult:
         plan = self.model_runner.kv_index_translator.plan(
             req_pool_indices=batch.req_pool_indices,
             seq_lens=batch.seq_lens,
             seq_lens_cpu=batch.spec_info.nxt_kv_lens_cpu,
             write_virtual=rows.slot,
-            read_extent=self.verify_num_draft_tokens,
+            read_extent=self.width,
         )
-        # Given lengths on the host, SGLang would wait for the chains' lengths to add to them.
-        on_host = batch.seq_lens_cpu, batch.seq_lens_sum
-        batch.seq_lens_cpu = batch.seq_lens_sum = None
-        result = self._run_ragged(
-            batch=batch,
-            layout=layout_of(extents, len(batch.reqs), len(rows.slot)),
-            ragged_window=RaggedVerifyWindow(rows.position, rows.slot, rows.token, None),
-            sampling_info=batch.sampling_info,
+        packed = DFlashVerifyInput(
+            draft_token=rows.token,
+            positions=rows.position,
+            draft_token_num=self.width,
+            capture_hidden_mode=CaptureHiddenMode.FULL,
+            ragged_verify_layout=layout_of(extents, len(batch.reqs), len(rows.slot)),
             kv_loc_plan=plan,
         )
+        # The host's lengths lack the chains', which only the device knows.
+        on_host = batch.seq_lens_cpu, batch.seq_lens_sum
+        batch.seq_lens_cpu, batch.seq_lens_sum, batch.out_cache_loc = None, None, rows.slot
+        forward_batch, _ = packed.prepare_for_verify(batch, self.target_worker)
         batch.seq_lens_cpu, batch.seq_lens_sum = on_host
+        result = self.target_worker.forward_batch_generation(
+            batch=None, forward_batch=forward_batch, is_verify=True, skip_attn_backend_init=True
+        )
         if not result.can_run_cuda_graph:
             self._teach(result.logits_output, rows.slot, rows.position)
         return result

@@ -10,18 +10,20 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draft_input
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
+from sglang.srt.state_capturer.indexer_topk import get_global_indexer_capturer
+from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 
 from hspark_kernels.pack import Places
 from sglang_hspark.cost.curve import ANY_CURVE
 from sglang_hspark.policy.policy import Plan, Shape
 from sglang_hspark.policy.tiers import tiers_up_to
 from sglang_hspark.self_check import self_check
-from sglang_hspark.worker import memory, policies, sources, timing
+from sglang_hspark.worker import memory, policies, reserve, timing
 from sglang_hspark.worker.drafter import DraftingWorker, Publish
-from sglang_hspark.worker.grammar import Grammars
+from sglang_hspark.worker.extras import Extras
 from sglang_hspark.worker.graphs import StageGraphs
-from sglang_hspark.worker.logprobs import Logprobs
-from sglang_hspark.worker.penalties import Penalties
+from sglang_hspark.worker.meter import Meter
+from sglang_hspark.worker.report import StepReport, note_prefill
 from sglang_hspark.worker.sampling import Mode, Settings
 from sglang_hspark.worker.stages import Block, Stages
 from sglang_hspark.worker.tier_runner import TierRunner, slots_for
@@ -36,7 +38,8 @@ class HybridSparkWorker(DraftingWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.width: int = get_spec().speculative_num_draft_tokens
-        self.verifier = Verifier(self.target_worker, self._kv_injector, self._tp_sync, self.width)
+        self.verifier = Verifier(self.target_worker, self._kv_injector, self.width)
+        self.meter = Meter()
         self.graphs: StageGraphs | None = None
         # Under tensor parallelism, this buffer would be built for batch x width rows of logits,
         # outside the memory budget. Tiers that do not fit it are gathered by NCCL.
@@ -69,15 +72,18 @@ class HybridSparkWorker(DraftingWorker):
         )
         tapped = self.draft_model.num_context_features if self._hosts_draft else 0
         row = memory.bytes_per_row(config, logits_dtype, tapped)
+        cap = memory.row_cap(int(free_gb * 2**30), row, runner.max_running_requests, self.width)
+        for capturer in filter(
+            None, (get_global_experts_capturer(), get_global_indexer_capturer())
+        ):
+            cap = min(cap, len(capturer.device_cache.buffer))
         return Shape(
             pool=len(runner.req_to_token_pool.req_to_token),
             context=config.context_len,
             vocab=config.vocab_size,
             gamma=self.gamma,
             chain=self.width - 1,
-            row_cap=memory.row_cap(
-                int(free_gb * 2**30), row, runner.max_running_requests, self.width
-            ),
+            row_cap=cap,
             drafter=self._hosts_draft,
         )
 
@@ -112,6 +118,10 @@ class HybridSparkWorker(DraftingWorker):
     def verifies_in_graphs(self) -> bool:
         return isinstance(self.model_runner.decode_cuda_graph_runner, TierRunner)
 
+    def block_accept_estimate_log_suffix(self) -> str:
+        """SGLang puts it in the decode log line."""
+        return self.meter.log_line()
+
     def forward_batch_generation(
         self,
         batch: ScheduleBatch,
@@ -130,14 +140,16 @@ class HybridSparkWorker(DraftingWorker):
         for req, anchor in zip(batch.reqs, result.next_token_ids, strict=True):
             if req is not batch.chunked_req:
                 policies.admit(self.policy, req, anchor)
-                sources.note_prefill(req)
+                note_prefill(req)
         return result
 
     def _forward_decode(
         self, batch: ScheduleBatch, on_publish: Publish, grammar_barrier: Callable[[], None] | None
     ) -> GenerationBatchResult:
         self.costs.before_step(batch)
-        plan = self.policy.plan([req.kv.req_pool_idx for req in batch.reqs])
+        rows = [req.kv.req_pool_idx for req in batch.reqs]
+        self.policy.narrow(rows, reserve.take_widths(batch.reqs))
+        plan = self.policy.plan(rows)
         result = self.step(plan, batch, grammar_barrier)
         self.costs.after_step(plan)
         if on_publish is not None:
@@ -148,7 +160,7 @@ class HybridSparkWorker(DraftingWorker):
         self, plan: Plan, batch: ScheduleBatch, grammar_barrier: Callable[[], None] | None = None
     ) -> GenerationBatchResult:
         """Draft, select, verify, judge, commit. We read no device value on the host, unless a
-        request has a grammar."""
+        request has a grammar or a custom logit processor."""
         stages, size, info = self.stages, len(plan.rows), batch.sampling_info
         if batch.seq_lens.is_cuda:
             batch.seq_lens.record_stream(torch.cuda.current_stream())
@@ -159,43 +171,37 @@ class HybridSparkWorker(DraftingWorker):
             selection = graphs.select(places, plan.drafts)
         else:
             selection = stages.select(places, block, plan.span, plan.tier)
-        chains, slots = selection.proposal.chains, selection.proposal.slots
 
-        adjusters: list[Callable[[torch.Tensor, Any], object]] = []
-        if batch.has_grammar:
-            adjusters.append(Grammars(batch, chains.tokens, slots.granted, grammar_barrier))
-        verified = self.verifier.run(batch, stages.rows(self._rows_to_run(plan)), stages.extents)
+        extras = Extras(batch, places, selection.proposal, grammar_barrier)
+        rows = stages.rows(self._rows_to_run(plan))
+        verified = self.verifier.run(batch, rows, stages.extents)
         output = verified.logits_output
-        if info.acc_additive_penalties is not None:
-            adjusters.append(Penalties(batch, chains.tokens, self.policy.history, plan.span))
-        if info.logit_bias is not None:
-            adjusters.append(lambda logits, rows: logits.add_(info.logit_bias[rows.request]))
-        logprobs = Logprobs(batch, slots.start, self.width) if batch.return_logprob else None
 
         sampling = Mode.of(info), Settings.of(info)
-        if graphs and not adjusters and not logprobs:
+        options = extras.judging(self.model_runner, self.policy.history, plan.span, output, rows)
+        if graphs and not any(options):
             graphs.judge(plan.tier, *sampling)
         else:
-            observer = logprobs.note if logprobs else None
-            stages.judge(output.next_token_logits, *sampling, block.logits, adjusters, observer)
+            stages.judge(output.next_token_logits, *sampling, block.logits, *options)
         self._tp_sync.sync(SpecTpSyncSite.DSPARK_ACCEPT_SAMPLE, stages.verdicts[: plan.tier])
         gains, seq_lens = graphs.commit(size, plan.drafts) if graphs else stages.commit(selection)
         self.policy.report(plan, selection.proposal, gains)
 
-        if logprobs:
-            logprobs.attach(output)
-        output.auxiliary_device_output = sources.StepSources(chains.graft.clone(), gains.length)
+        extras.attach(output, gains)
+        output.auxiliary_device_output = StepReport.of(plan, selection.proposal, gains, self.meter)
         return GenerationBatchResult(
             logits_output=output,
             next_token_ids=gains.tokens.flatten(),
             accept_lens=gains.length,
-            cap_lens=slots.granted + 1,
+            cap_lens=selection.proposal.slots.granted + 1,
             can_run_cuda_graph=verified.can_run_cuda_graph,
             next_draft_input=make_next_draft_input(
                 bonus_tokens=gains.anchor, new_seq_lens=seq_lens
             ),
             speculative_num_draft_tokens=self.width,
             new_seq_lens=seq_lens,
+            routed_experts_output=verified.routed_experts_output,
+            indexer_topk_output=verified.indexer_topk_output,
         )
 
     def _block(self, plan: Plan, batch: ScheduleBatch) -> tuple[Block, StageGraphs | None]:

@@ -133,7 +133,7 @@ def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
         "--enable-lora",
         "--enable-dp-attention",
         "--enable-mixed-chunk",
-        "--enable-deterministic-inference",
+        "--enable-hierarchical-cache",
         "--pp-size 2",
         "--moe-a2a-backend deepep",
         "--tokenizer-worker-num 2",

@@ -6,7 +6,9 @@ Each goes when its caller checks `supports_triton`.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from torch import Tensor
 
@@ -70,7 +72,30 @@ def _skip_sampling(original: Callable[..., Any], **kwargs: Any) -> Any:
     return original(**kwargs)
 
 
+def _murmur(seed: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
+    """MurmurHash3 [rows, columns] of four words: the seed's two, the position and the column."""
+
+    def turned(word: NDArray[Any], bits: int) -> NDArray[Any]:
+        return word << bits | word >> 32 - bits
+
+    state = np.zeros((1, 1), np.uint32)
+    halves = seed.contiguous().numpy().view(np.uint32).reshape(-1, 2).T[..., None]
+    for word in (*halves, positions.numpy()[:, None], columns.numpy()):
+        mixed = turned(word.astype(np.uint32) * 0xCC9E2D51, 15) * 0x1B873593
+        state = turned(state ^ mixed, 13) * 5 + 0xE6546B64
+    state ^= 16
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        state = (state ^ state >> shift) * factor
+    return torch.from_numpy(state)
+
+
 HOOKS = [
+    Hook("kernels.ops.sampling.murmur_hash.murmur_hash32", "replace", _murmur),
+    Hook(
+        "srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode",
+        "replace",
+        lambda _: None,
+    ),
     Hook("srt.mem_cache.allocation.get_last_loc", "replace", get_last_loc_torch),
     Hook("srt.mem_cache.allocation.assign_req_to_token_pool_func", "replace", _assign_slots),
     Hook(

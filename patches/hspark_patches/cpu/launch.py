@@ -19,6 +19,8 @@ from sglang_hspark.cpu.platform import ATTENTION_BACKEND, RECORDS_GRAPHS
 
 choices.add_attention_backend_choices([ATTENTION_BACKEND])
 choices.add_draft_attention_backend_choices([ATTENTION_BACKEND])
+choices.add_deterministic_attention_backend_choices([ATTENTION_BACKEND])
+choices.add_radix_supported_deterministic_attention_backend_choices([ATTENTION_BACKEND])
 
 
 @register_attention_backend(ATTENTION_BACKEND)

@@ -1,0 +1,51 @@
+"""How many rows each request may have in a step, and so how many KV slots it holds ahead.
+
+The host's length lags by a step, so a request holds slots for two: the one in flight and the next.
+At the full width that is 512 slots, which must never keep another request from running. So chains
+are wide on slots that nobody wants, and give them back once somebody does.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sglang.srt.runtime_context import get_spec
+
+NARROW = 8  # rows; DSPARK's width
+SHARE_OF_SPARE = 0.5  # that chains may hold
+SHARE_OF_POOL = 0.03  # that requests which are copying may hold, even if others wait
+COPYING = 6  # tokens a step
+
+
+def token_limit(req: Any) -> int:
+    """The scheduler has already cut `max_new_tokens` to fit the context and the pool."""
+    return len(req.origin_input_ids) + req.sampling_params.max_new_tokens
+
+
+def _block() -> int:
+    return get_spec().speculative_dspark_block_size + 1
+
+
+def set_widths(reqs: Sequence[Any], free: int, pool: int, others_wait: bool) -> None:
+    """For the next step, given the KV slots that are `free` in a `pool`."""
+    full = get_spec().speculative_num_draft_tokens
+    narrow = min(max(NARROW, _block()), full)
+    ahead = sum(req.kv.kv_allocated_len - req.kv.kv_committed_len for req in reqs)
+    spare = 0 if others_wait else max(free + ahead - 2 * narrow * len(reqs), 0)
+    for_all = int(spare * SHARE_OF_SPARE / (2 * len(reqs)))
+    for_copies = max(int(pool * SHARE_OF_POOL / (2 * len(reqs))), for_all)
+    for req in reqs:
+        copying = len(req.output_ids) - 1 > COPYING * req.spec_verify_ct
+        req.hspark_width = min(narrow + (for_copies if copying else for_all), full)
+
+
+def take_widths(reqs: Sequence[Any]) -> list[int]:
+    """For the step that is about to be in flight."""
+    for req in reqs:
+        req.hspark_width_in_flight = req.hspark_width
+    return [req.hspark_width for req in reqs]
+
+
+def reach(req: Any) -> int:
+    """The slots that it needs. Only the drafter's block goes past its limit."""
+    in_flight = getattr(req, "hspark_width_in_flight", 1)
+    return min(req.kv.kv_committed_len + in_flight + req.hspark_width, token_limit(req) + _block())
