@@ -17,7 +17,7 @@ from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import ALGORITHM, asks_for_hybrid
 
 CPU_PLATFORM = "hspark_cpu"
-CPU_PATCHES = ("cpu.launch", "cpu.graphs", "cpu.kernels", "cpu.weights")
+CPU_PATCHES = ("cpu.launch", "cpu.fp8", "cpu.graphs", "cpu.kernels", "cpu.weights")
 
 
 def _is_pinned_release() -> bool:

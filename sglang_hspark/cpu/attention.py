@@ -36,7 +36,8 @@ def _attend(
         if count == 0:
             continue
         own = slots[row, : before + count]
-        k, v = (pool.index_select(0, own).transpose(0, 1)[None] for pool in (keys, values))
+        k, v = (pool.index_select(0, own).to(out.dtype) for pool in (keys, values))  # from FP8
+        k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
         # The heads that share a KV head count as more rows of one, which SDPA runs far faster.
         q = queries[first : first + count].unflatten(1, (kv_heads, -1)).transpose(0, 1)
         mask = None

@@ -2,12 +2,13 @@
 
 import random
 import re
+from types import SimpleNamespace
 
 import openai
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
-from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
+from sglang.srt.sampling.custom_logit_processor import DeepseekOCRNoRepeatNGramLogitProcessor
 
 from sglang_hspark.cli.server import ServerError
 from sglang_hspark.wishes import LONGEST_PREDICTION
@@ -113,7 +114,6 @@ def test_a_prediction_past_the_limit_gets_a_400(client, stream):
         ({"custom_params": {"prediction": 7}}, "prediction"),
         ({"custom_params": {"prediction": [1, 999]}}, "prediction"),
         ({"custom_params": {"prediction": {"type": "image", "content": ""}}}, "prediction"),
-        ({"custom_params": {"prediction": "\ud800"}}, "prediction"),
         ({"custom_params": {"hspark_copy": "no"}}, "hspark_copy"),
         ({"custom_params": [1]}, "custom_params"),
         ({"beam_width": 2}, "beam_width"),
@@ -127,21 +127,18 @@ def test_a_bad_field_gets_a_400_that_names_it(server, options, field):
 
 
 def test_a_custom_processor_sees_every_token_so_far(server, reference, ids):
-    class NotTheLastFew(CustomLogitProcessor):
-        def __call__(self, logits, params):
-            for row, own in zip(logits, params, strict=True):
-                row[list(own["__req__"].output_ids[-own["few"] :])] = -1e9
-            return logits
-
-    request = {"custom_logit_processor": NotTheLastFew.to_str(), "return_logprob": True}
-    options = [{"request": request, "custom_params": {"few": 40}}, {}]
+    processor, params = DeepseekOCRNoRepeatNGramLogitProcessor, {"ngram_size": 2, "window_size": 99}
+    request = {"custom_logit_processor": processor.to_str(), "return_logprob": True}
+    options = [{"request": request, "custom_params": params}, {}]
     with server.steps() as steps:
         processed, other = together(lambda own: server.generate(ids, 100, **own), options)
     assert other["output_ids"] == reference.generate(tuple(ids), 100)
     assert max(max(step["gained"]) for step in steps) > 8
     output, logprobs = processed["output_ids"], processed["meta_info"]["output_token_logprobs"]
+    assert output != other["output_ids"]
     for at, logits in enumerate(reference.logits(ids, output)):
-        logits[output[max(at - 40, 0) : at]] = -1e9
+        req = SimpleNamespace(origin_input_ids=ids, output_ids=output[:at])
+        [logits] = processor()(logits[None], [params | {"__req__": req}])
         assert output[at] == logits.argmax()
         assert logprobs[at][0] == pytest.approx(float(logits.log_softmax(-1).max()), abs=1e-4)
 

@@ -1,0 +1,50 @@
+"""The KV reserve, for requests that gain what their widths allow, a step ahead of the host."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sglang_hspark.worker import reserve
+
+SPEC = SimpleNamespace(speculative_dspark_block_size=7, speculative_num_draft_tokens=256)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spec():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reserve, "get_spec", lambda: SPEC)
+        yield
+
+
+def request(gained=0, steps=0):
+    return SimpleNamespace(
+        origin_input_ids=[0] * 100,
+        output_ids=[0] * (1 + gained),
+        spec_verify_ct=steps,
+        sampling_params=SimpleNamespace(max_new_tokens=10**6),
+        kv=SimpleNamespace(kv_allocated_len=100, kv_committed_len=100),
+    )
+
+
+@pytest.mark.parametrize(
+    ("free", "others_wait", "widths"),
+    [(10**5, False, [256, 256]), (10**5, True, [8, 83]), (32, False, [8, 83])],
+)
+def test_only_copies_stay_wide_when_slots_are_wanted(free, others_wait, widths):
+    reqs = [request(40, 10), request(400, 10)]
+    reserve.set_widths(reqs, free, 10**4, others_wait)
+    assert reserve.take_widths(reqs) == widths
+
+
+@given(st.integers(0, 2**32))
+def test_no_step_writes_past_its_reserve(seed):
+    rng, req, length = random.Random(seed), request(), 100
+    for _ in range(30):
+        reserve.set_widths([req], rng.choice([0, 300, 5000]), 1000, rng.random() < 0.3)
+        req.kv.kv_allocated_len = reserve.reach(req)
+        [width] = reserve.take_widths([req])
+        assert length + max(width, 8) <= req.kv.kv_allocated_len
+        req.kv.kv_committed_len, length = length, length + rng.choice([1, width])
