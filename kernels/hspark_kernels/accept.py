@@ -46,6 +46,7 @@ def accept_torch(
     copied = gains.length - 1 - chains.graft
     moved = (copied >= 0) & (chains.match + copied >= CURSOR_RUN.value)
     history.cursor[rows] = torch.where(moved, chains.source + copied, history.cursor[rows])
+    history.mark[rows] = torch.where(moved, length + gains.length - 1, history.mark[rows])
     return gains
 
 
@@ -54,6 +55,7 @@ def _accept(
     table: tl.tensor,
     lengths: tl.tensor,
     cursors: tl.tensor,
+    marks: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
     grafts: tl.tensor,
@@ -88,6 +90,7 @@ def _accept(
     copied = accepted - tl.load(grafts + request)
     moved = (copied >= 0) & (tl.load(matches + request) + copied >= CURSOR_RUN)
     tl.store(cursors + row, tl.load(sources + request) + copied, mask=moved)
+    tl.store(marks + row, length + accepted, mask=moved)
 
 
 def accept_triton(
@@ -100,7 +103,7 @@ def accept_triton(
         verdicts.new_empty(batch),
     )
     _accept[(batch,)](
-        history.tokens, history.length, history.cursor, rows,
+        history.tokens, history.length, history.cursor, history.mark, rows,
         chains.tokens, chains.graft, chains.source, chains.match, *slots, verdicts, *out,
         history.table.shape[1], history.tokens.shape[1], chain, triton.next_power_of_2(chain + 1),
     )  # fmt: skip

@@ -32,18 +32,19 @@ class History(NamedTuple):
     length: Tensor  # int32 [pool]; the last token is the step's anchor
     limit: Tensor  # int32 [pool]; the length at which the request must end
     cursor: Tensor  # int32 [pool]; where its last long copy stopped reading
+    mark: Tensor  # int32 [pool]; the position in the output that the cursor stood for
     width: Tensor  # int32 [pool]; the most rows that it may have in this step
-    copies: Tensor  # int32 [pool]; 0 if it is to copy nothing
+    copies: Tensor  # int32 [pool]; 0: it copies nothing, 1: it does, 2: it also resumes
     room: int
 
     @classmethod
     def empty(cls, pool: int, room: int, capacity: int, device: torch.device) -> "History":
         """A history always has an anchor, so these are one token long."""
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
-        start, prompt, limit, cursor = (zeros(pool) for _ in range(4))
+        start, prompt, limit, cursor, mark = (zeros(pool) for _ in range(5))
         length, width, copies = (zeros(pool) + value for value in (1, capacity, 1))
         table = zeros(pool, room + capacity)
-        return cls(table, start, prompt, length, limit, cursor, width, copies, room)
+        return cls(table, start, prompt, length, limit, cursor, mark, width, copies, room)
 
     @property
     def tokens(self) -> Tensor:

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hspark_kernels.common import NO_TOKEN, History, dispatch
+from hspark_kernels.resume import RESUMED_RUN, resumption, resumption_torch
 
 SCAN_DEPTH = tl.constexpr(15)
 LONGEST_MATCH = tl.constexpr(256)
@@ -44,7 +45,8 @@ class Candidates(NamedTuple):
     source: Tensor  # the history position that the copy starts from
     match: Tensor  # tokens that match before it
     distance: Tensor  # from the cursor to the source
-    origin: Tensor  # the source is 1: before the prompt, 2: in it, 3: in the output
+    # The source is 1: before the prompt, 2: in it, 3: in the output; + 4 if resumed, 8 if blindly.
+    origin: Tensor
     seconded: Tensor  # 0 without a runner-up, else 1 + the copied tokens that it has too
 
 
@@ -85,7 +87,8 @@ def _lookup(
     """Its work follows the data. As an operator it is one opaque launch, like the kernel."""
     shortest, longest, grafts, has_cursor = options
     (batch, gamma), device, margin = block.shape, rows.device, LONGEST_MATCH.value
-    start, prompt, length, limit, cursor, width, copies = torch.stack(fields[1:])[:, rows].long()
+    state = torch.stack(fields[1:])[:, rows].long()
+    start, prompt, length, limit, cursor, mark, width, copies = state
     cursor = cursor if has_cursor else start
     first, last = int(start.min()), int(length.max())
     text = F.pad(fields[0][:, room + first : room + last].index_select(0, rows), (margin, gamma))
@@ -98,12 +101,21 @@ def _lookup(
     found = (ranks >> MATCH_SHIFT.value >= shortest) & (graft <= gamma * grafts)[:, None]
     found &= copies[:, None, None] > 0
     away = NEAREST.value - (ranks & NEAREST.value)
-    distance = torch.where(away & 1 == 0, away >> 1, -(away + 1 >> 3)) * found
-    source = (cursor[:, None, None] + distance) * found
+    source = cursor[:, None, None] + torch.where(away & 1 == 0, away >> 1, -(away + 1 >> 3))
+    resumed = torch.zeros_like(tip)
+    if (copies > 1).any():
+        since, best = tip - (zero + mark)[:, None], ranks[..., 0] >> MATCH_SHIFT.value
+        end = zero + length.where(copies > 1, cursor)
+        there, resumed = resumption_torch(text, tip, zero + cursor, since, end, best)
+        ousts = ((resumed > 0) & ~(found[..., 0] & (there - zero == source[..., 0])))[..., None]
+        source = torch.stack([there - zero, source[..., 0]], -1).where(ousts, source)
+        found = torch.stack([resumed > 0, found[..., 0]], -1).where(ousts, found)
+    source = source * found
 
     request, before = torch.arange(batch, device=device)[:, None], text.unfold(1, longest, 1)
     same = before[request, zero + source[..., 0] - longest] == before[request, tip - longest]
     match = _leading(same.flip(-1)).minimum(source[..., 0] - start[:, None])
+    match = match + RESUMED_RUN.value * resumed.sign()
 
     offset = torch.arange(chain, dtype=torch.int32, device=device)
     period = (tip[..., None] - zero - source).int()[..., None]
@@ -117,8 +129,8 @@ def _lookup(
     picked = torch.where(offset < graft[:, None], offset, offset + gamma - graft[:, None])
     tokens = whole.gather(2, picked.expand(batch, -1, -1)).long()
     tokens.masked_fill_(offset + 1 >= width.minimum(limit - length)[:, None, None], NO_TOKEN.value)
-    origin = 1 + (source >= 0) + (source >= prompt[:, None])
-    facts = source, match, distance[..., 0], origin, seconded
+    origin = 1 + (source >= 0) + (source >= prompt[:, None]) + 4 * resumed
+    facts = source, match, source - cursor[:, None], origin, seconded
     return [tokens, *((fact * found).int() for fact in facts)]
 
 
@@ -208,6 +220,7 @@ def _copy(
     lengths: tl.tensor,
     limits: tl.tensor,
     cursors: tl.tensor,
+    marks: tl.tensor,
     widths: tl.tensor,
     copies: tl.tensor,
     rows: tl.tensor,
@@ -231,13 +244,20 @@ def _copy(
     row = tl.load(rows + request)
     text, block = table + row * stride, blocks + request * GAMMA
     length, cursor = tl.load(lengths + row), tl.load(cursors + row)
-    lanes = tl.arange(0, 2 * MOST_SPLITS)
+    lanes, copying = tl.arange(0, 2 * MOST_SPLITS), tl.load(copies + row)
     ranks += (request * GRAFT_LANES + graft) * splits * 2
-    rank = tl.load(ranks + lanes, mask=lanes < 2 * splits, other=0) * tl.load(copies + row)
+    rank = tl.load(ranks + lanes, mask=(lanes < 2 * splits) & (copying > 0), other=0)
     best = tl.max(rank)
     second = tl.max(tl.where(rank < best, rank, 0))
     found, tip = best > 0, length + graft
     source, other = _source(best, cursor), _source(second, cursor)
+
+    last, since = _read(text, length, block, tip - 1, tip > 0), tip - tl.load(marks + row)
+    end = tl.where(copying > 1, length, cursor)
+    place, resumed = resumption(text, last, cursor, since, end, best >> MATCH_SHIFT)
+    ousts = (resumed > 0) & ~(found & (place == source))
+    second, other = tl.where(ousts, best, second), tl.where(ousts, source, other)
+    found, source = found | ousts, tl.where(ousts, place, source)
 
     back = tl.arange(0, LONGEST_MATCH) + 1
     inside = found & (source - back >= tl.load(starts + row)) & (back <= LONGEST)
@@ -260,9 +280,9 @@ def _copy(
     tl.store(tokens + graft + offset, copy.to(tl.int64), mask=graft + offset < CHAIN)
     origin = 1 + (source >= 0).to(tl.int32) + (source >= tl.load(prompts + row)).to(tl.int32)
     tl.store(sources + candidate, source)
-    tl.store(matches + candidate, match)
+    tl.store(matches + candidate, match + tl.where(resumed > 0, RESUMED_RUN, 0))
     tl.store(distances + candidate, tl.where(found, source - cursor, 0))
-    tl.store(origins + candidate, tl.where(found, origin, 0))
+    tl.store(origins + candidate, tl.where(found, origin + resumed * 4, 0))
     tl.store(seconded + candidate, tl.where(second > 0, shared + 1, 0))
 
 
@@ -282,7 +302,7 @@ def lookup_triton(
     out = Candidates(block.new_empty(batch, gamma + 1, chain), *facts)
     _copy[batch, gamma + 1](
         history.tokens, history.start, history.prompt, history.length, history.limit, cursor,
-        history.width, history.copies, rows, block, ranks, *out,
+        history.mark, history.width, history.copies, rows, block, ranks, *out,
         stride, splits, gamma, graft_lanes, chain, triton.next_power_of_2(chain), search.longest,
     )  # fmt: skip
     return out

@@ -122,15 +122,16 @@ class Policy:
         history.length[row].fill_(len(ids) + 1)
         self._limit[row] = limit = min(limit, self.shape.context)
         history.limit[row].fill_(limit)
-        history.copies[row].fill_(int(wishes.copy))
+        predicted = wishes.prediction[: self.shape.context]
+        history.copies[row].fill_(wishes.copy * (2 if predicted and self._search.cursor else 1))
         self._tenancy[row] += 1
         self._start[row], self._length[row] = 0, len(ids) + 1
         self._speculates[row] = wishes.speculation
-        if wishes.prediction:
+        if predicted:
             # After the tokens that lead up to it, so that its first token is already a match.
-            predicted = wishes.prediction[: self.shape.context]
             self._prepend(row, np.concatenate([ids[-LEAD_IN:], predicted]))
-        history.cursor[row].fill_(int(self._start[row]))
+            history.mark[row].fill_(len(ids))
+        history.cursor[row].fill_(-len(predicted) - bool(predicted))
         self._forecast.admit(row)
         if self._respeller:
             self._respeller.admit(row, ids)

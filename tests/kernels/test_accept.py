@@ -49,6 +49,7 @@ def test_the_cursor_follows_long_copies_only(graft, match, cursor):
     history, rows = history_of([[7] * 60], cursors=[5])
     accept(history, rows, [[1] * 5], [[1, 1, 1, 2, 1, 1]], graft, match)
     assert history.cursor[rows].item() == cursor
+    assert history.mark[rows].item() == (0 if cursor == 5 else 63)
 
 
 def test_padding_gains_nothing():

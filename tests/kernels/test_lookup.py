@@ -104,6 +104,35 @@ def test_each_request_has_its_own_width_and_may_copy_nothing():
     assert (found.tokens >= 0).sum(-1).tolist() == [[0, 0, 0], [4, 4, 4], [0, 1, 2]]
 
 
+def resuming(texts, blocks, cursors, marks):
+    history, rows = history_of(texts, cursors)
+    history.copies[rows], history.mark[rows] = 2, torch.tensor(marks).int()
+    return both(lookup_triton, lookup_torch, history, rows, torch.tensor(blocks), 4, 99, Search())
+
+
+@pytest.mark.parametrize(
+    ("written", "copied"),
+    [([99], [11, 12]), ([11], [12, 13]), ([99, 10], [11, 12]), ([99, 98], [-1, -1])],
+    ids=["changed", "dropped", "inserted", "lost"],
+)
+def test_a_broken_copy_resumes_near_the_cursor(written, copied):
+    found = resuming([[*range(30), *range(10), *written]], [[97]], cursors=[10], marks=[40])
+    assert found.tokens[0, 0, :2].tolist() == copied
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 2**32), st.sampled_from([2, 4, 9]))
+def test_resuming_reads_only_the_requests_own_text(seed, alphabet):
+    rng = random.Random(seed)
+    texts = [rng.choices(range(i * 10, i * 10 + alphabet), k=rng.randint(1, 30)) for i in range(3)]
+    blocks = [rng.choices(text, k=3) for text in texts]
+    cursors = [rng.randrange(len(text)) for text in texts]
+    found = resuming(texts, blocks, cursors, [len(t) - rng.choice([1, 1, 2, 11]) for t in texts])
+    for text, tokens, source in zip(texts, found.tokens, found.source, strict=True):
+        assert set(tokens.flatten().tolist()) <= {*text, -1}
+        assert 0 <= source.min() <= source.max() < len(text)
+
+
 @pytest.mark.parametrize("source", [504, 505, 506, 512, 1017])
 def test_a_match_across_two_splits(source):
     text = list(range(1100))

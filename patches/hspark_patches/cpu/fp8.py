@@ -34,5 +34,12 @@ def _widen(method: Any, layer: Any) -> None:
     layer.quant_method = UnquantizedLinearMethod()
 
 
-_METHOD = "srt.layers.quantization.fp8.Fp8LinearMethod"
-HOOKS = [Hook(f"{_METHOD}.process_weights_after_loading", "replace", _widen)]
+_MODULE = "srt.layers.quantization.fp8"
+HOOKS = [
+    Hook(f"{_MODULE}.Fp8LinearMethod.process_weights_after_loading", "replace", _widen),
+    Hook(
+        f"{_MODULE}.Fp8Config.get_supported_act_dtypes",
+        "after",
+        lambda dtypes, *_: [*dtypes, torch.float32],
+    ),
+]

@@ -90,6 +90,7 @@ def _murmur(seed: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
 
 
 HOOKS = [
+    Hook("srt.mem_cache.pool_host.common._cuda_host_register", "replace", lambda *_, **__: None),
     Hook("kernels.ops.sampling.murmur_hash.murmur_hash32", "replace", _murmur),
     Hook(
         "srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode",
