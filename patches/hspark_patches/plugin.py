@@ -7,6 +7,7 @@ asks for it. The hooks that change serving are installed by `worker` when it is 
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points, version
 from importlib.util import find_spec
@@ -17,7 +18,8 @@ from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import ALGORITHM, asks_for_hybrid
 
 CPU_PLATFORM = "hspark_cpu"
-CPU_PATCHES = ("cpu.launch", "cpu.fp8", "cpu.graphs", "cpu.kernels", "cpu.weights")
+LAUNCH_PATCHES = ("flags", "launch", "drafter", "worker", "spawned")
+CPU_PATCHES = ("cpu.launch", "cpu.fp8", "cpu.graphs", "cpu.kernels", "cpu.ngram", "cpu.weights")
 
 
 def _is_pinned_release() -> bool:
@@ -29,6 +31,8 @@ def activate_cpu() -> str | None:
     """Our platform, unless SGLang has a device of its own or another plugin brings one."""
     if not _is_pinned_release():
         return None
+    with suppress(LaunchError):  # only `Runtime` needs it
+        install("frontend")
     if os.environ.get("SGLANG_PLATFORM") != CPU_PLATFORM and _has_device():
         return None
     return "sglang_hspark.cpu.platform.CpuPlatform"
@@ -55,7 +59,7 @@ def register() -> None:
     try:
         if not _is_pinned_release():
             raise LaunchError(f"SGLang is {version('sglang')}, not {SGLANG_VERSION}", REINSTALL)
-        install("flags", "launch", "drafter", "worker", *(CPU_PATCHES if activate_cpu() else ()))
+        install(*LAUNCH_PATCHES, *(CPU_PATCHES if activate_cpu() else ()))
     except LaunchError as error:
         _refuse(error)
 
