@@ -6,9 +6,14 @@ than the rest of the block, forecast from confidence j alone (which reads only e
 
 The chosen tokens then bid for slots with the time that they are expected to save. A token saves
 what it would cost to get later: little deep in a long copy, much where a step gains only a few.
+
+On a mixture-of-experts target, a slot costs less the deeper it lies, as its chain has already
+woken most of the experts that it needs. A token deep in a run counts as deep wherever it stands:
+its chain is likely to be long, and shares the cost of its first slots. A bid is the saving beside
+that cost. A token that saves less than its experts take makes none, as an empty slot wakes none.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -20,29 +25,48 @@ from hspark_kernels.common import dispatch, level, level_torch
 from hspark_kernels.lookup import Candidates
 from hspark_kernels.price import Prices
 
+Number = TypeVar("Number", Tensor, float)
+
 # A token below the price may still get one of the tier's spare slots, so it counts for a little.
 ABOVE_PRICE = tl.constexpr(10)
 
-BREAKS, NOVEL_RUN = tl.constexpr(0.75), tl.constexpr(4)  # a token breaks 0.75 in run + 4 times
+BREAKS = tl.constexpr(0.75)  # a token breaks so often in run + `novel_run` times
 TYPICAL_RUN = tl.constexpr(8)  # candidates are compared at the value of a token with this run
+
+
+class Costs(NamedTuple):
+    """In rows of time. `choose` takes these as float32, and then what a slot costs at each depth
+    in a chain, which must not rise. With no overhead, every token's value is its slot's cost."""
+
+    price: float
+    overhead: float = 0.0  # of a request's step, before it verifies any row
+    per_context_token: float = 0.0  # more overhead
+    novel_run: float = 4.0  # about what a step gains on novel text
+    empty_slot: float = 1.0  # what a slot costs with no token in it
+
+
+DEPTHS = tl.constexpr(len(Costs._fields))  # where the slots' costs begin
 
 
 class Chains(NamedTuple):
     tokens: Tensor  # int64 [batch, chain]
     survival: Tensor  # float32 [batch, chain]
     profile: Tensor  # int32 [batch, chain]
-    bid: Tensor  # float32 [batch, chain]; s / (s + 1) for a saving of s rows' time. Never rises
+    bid: Tensor  # float32 [batch, chain]; s / (s + c) for a saving s at a cost c. Never rises
     graft: Tensor  # int32 [batch]; how many of the tokens are DSpark's
     source: Tensor  # int32 [batch]
     match: Tensor  # int32 [batch]
+    asks: Tensor  # float32 [batch, 2, chain]; s / (s + 1) for the chain, and for the lookup's alone
 
 
-def value_torch(run: Tensor, overhead: Tensor) -> Tensor:
-    """What a token costs, in rows, where a step costs `overhead` rows before it verifies any.
-    If drafts break at a steady rate, the best cut gives v - 1 - ln v = rate x overhead, and this
-    is within 15% of that root. The rate falls as the run grows."""
-    share = overhead * BREAKS.value / (run.clamp(min=0) + NOVEL_RUN.value)
-    return 1 + (2 * share).sqrt() + 0.8 * share
+def value_torch(run: Number, overhead: Number, slot: Number) -> Number:
+    """What a token costs, in rows, where a step costs `overhead` rows before it verifies any. If
+    drafts break at a steady rate and a `slot` costs 1, the best cut gives v - 1 - ln v = rate x
+    overhead, and this is within 15% of that root. The rate falls as the `run` grows.
+
+    The `slot` is at least 1: to reach a cheaper one later, a step must pay for the dear ones too."""
+    share = overhead * BREAKS.value / run
+    return slot + (2 * share * slot) ** 0.5 + 0.8 * share
 
 
 def _worth_torch(survival: Tensor, price: Tensor) -> Tensor:
@@ -58,13 +82,16 @@ def choose_torch(
     rows: Tensor,
     costs: Tensor,
 ) -> Chains:
-    """`greedy` is bool [batch], and `lengths` the history's. `costs` is float32 [3], in rows: the
-    price, a request's overhead, and its overhead for each token of context. With no overhead
-    every token has the value 1."""
+    """`greedy` is bool [batch], and `lengths` the history's. For `costs`, see Costs."""
     survival, overhead = prices.survival, (costs[1] + costs[2] * lengths[rows])[:, None]
-    typical = value_torch(torch.full_like(overhead, TYPICAL_RUN.value), overhead)
-    price = (costs[0] / typical)[..., None]
     batch, grafts, chain = survival.shape
+    novel_run, empty, slots = costs[3], costs[4], costs[DEPTHS.value :]
+    typical = value_torch(
+        TYPICAL_RUN.value + novel_run,
+        overhead,
+        slots[min(TYPICAL_RUN.value, chain - 1)].clamp(min=1),
+    )
+    price = (costs[0] * slots / typical)[:, None]
     gamma = grafts - 1
     offset = torch.arange(chain, device=survival.device)
     graft = torch.arange(grafts, device=survival.device)[:, None]
@@ -74,22 +101,46 @@ def choose_torch(
     reached, passed = block[:, :-1], block[:, 1:]
     confidence = passed / reached.clamp(min=1e-30)
     forecast = reached * torch.where(offset[:gamma] >= graft, confidence, 1.0).cumprod(-1)
-    onward = _worth_torch(forecast * (offset[:gamma] >= graft), price)
+    onward = _worth_torch(forecast * (offset[:gamma] >= graft), price[..., :gamma])
     stops = _worth_torch(survival * (offset >= graft), price) > onward
     chosen = torch.where(greedy, best, torch.where(stops, graft.T, gamma).amin(-1))
 
-    at = torch.arange(batch, device=survival.device), chosen
-    tokens, source, match, survival, profile = (field[at] for field in (*candidates[:3], *prices))
-    position = offset - chosen[:, None]
-    run = (match[:, None] + position) * (greedy[:, None] | (position >= 0))
-    bid = 1 - 1 / (1 + survival * value_torch(run, overhead))
-    return Chains(tokens, survival, profile, bid, chosen.int(), source, match)
+    # The chosen candidate, and beside it the first, which is the lookup's alone.
+    request, pair = torch.arange(batch, device=survival.device), F.pad(chosen[:, None], (0, 1))
+    position = offset - pair[..., None]
+    run = (candidates.match.gather(1, pair)[..., None] + position).clamp_(min=0)
+    run *= greedy[:, None, None] | (position >= 0)
+    slot = slots[run.maximum(offset).clamp_(max=chain - 1)]
+    value = value_torch(run + novel_run, overhead[..., None], slot.clamp(min=1))
+    savings = survival[request[:, None], pair] * value
+    savings.masked_fill_(savings < slot - empty, 0)
+    bid = (1 - slot / (slot + savings))[:, 0].cummin(-1).values
+    fields = (field[request, chosen] for field in (*candidates[:3], *prices))
+    tokens, source, match, survival, profile = fields
+    asks = 1 - 1 / (1 + savings)
+    return Chains(tokens, survival, profile, bid, chosen.int(), source, match, asks)
 
 
 @triton.jit
-def _value(run: tl.tensor, overhead: tl.tensor) -> tl.tensor:
-    share = overhead * BREAKS / (tl.maximum(run, 0) + NOVEL_RUN)
-    return 1 + tl.sqrt(2 * share) + 0.8 * share
+def _value(run: tl.tensor, overhead: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    share, slot = overhead * BREAKS / run, tl.maximum(slot, 1.0)
+    return slot + tl.sqrt(2 * share * slot) + 0.8 * share
+
+
+@triton.jit
+def _saving(
+    chances: tl.tensor, run: tl.tensor, overhead: tl.tensor, costs: tl.tensor, CHAIN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of each token in a chain, and its slot's cost."""
+    depth = tl.minimum(tl.maximum(run, tl.arange(0, chances.shape[0])), CHAIN - 1)
+    slot = tl.load(costs + DEPTHS + depth)
+    saving = chances * _value(run + tl.load(costs + 3), overhead, slot)
+    return tl.where(saving < slot - tl.load(costs + 4), 0.0, saving), slot
+
+
+@triton.jit
+def _lower(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b)
 
 
 @triton.jit
@@ -109,13 +160,14 @@ def _choose(
     lengths: tl.tensor,
     rows: tl.tensor,
     costs: tl.tensor,
-    out_tokens: tl.tensor,  # out, and the next six: the fields of Chains
+    out_tokens: tl.tensor,  # out, and the next seven: the fields of Chains
     out_survivals: tl.tensor,
     out_profiles: tl.tensor,
     out_bids: tl.tensor,
     out_grafts: tl.tensor,
     out_sources: tl.tensor,
     out_matches: tl.tensor,
+    out_asks: tl.tensor,
     GAMMA: tl.constexpr,
     GRAFT_LANES: tl.constexpr,
     CHAIN: tl.constexpr,
@@ -124,9 +176,11 @@ def _choose(
     request = tl.program_id(0)
     first, greedy = request * (GAMMA + 1), tl.load(greedies + request)
     overhead = tl.load(costs + 1) + tl.load(costs + 2) * tl.load(lengths + tl.load(rows + request))
-    price = tl.load(costs) / _value(tl.full([], TYPICAL_RUN, tl.int32), overhead)
+    typical_slot = tl.load(costs + DEPTHS + tl.minimum(TYPICAL_RUN, CHAIN - 1))
+    typical = _value(tl.load(costs + 3) + TYPICAL_RUN, overhead, typical_slot)
     grafts, offsets = tl.arange(0, GRAFT_LANES), tl.arange(0, CHAIN_LANES)
     graft, offset = grafts[:, None], offsets[None, :]
+    price = tl.load(costs) * tl.load(costs + DEPTHS + tl.minimum(offset, CHAIN - 1)) / typical
     inside = (graft <= GAMMA) & (offset < CHAIN)
     survival = tl.load(survivals + (first + graft) * CHAIN + offset, mask=inside, other=0.0)
     if greedy:
@@ -137,7 +191,8 @@ def _choose(
         confidence = tl.load(block, mask=graft < GAMMA, other=0.0) / tl.maximum(reached, 1e-30)
         ahead = (grafts[None, :] >= graft) & (grafts[None, :] < GAMMA)
         forecast = reached * tl.cumprod(tl.where(ahead, confidence, 1.0), axis=1)
-        onward = _worth(tl.where(ahead, forecast, 0.0), price)
+        near = tl.load(costs + DEPTHS + tl.minimum(grafts[None, :], CHAIN - 1))
+        onward = _worth(tl.where(ahead, forecast, 0.0), tl.load(costs) * near / typical)
         stops = _worth(tl.where(offset >= graft, survival, 0.0), price) > onward
         chosen = tl.min(tl.where(stops, grafts, GAMMA))
 
@@ -146,10 +201,17 @@ def _choose(
     tl.store(out_tokens + write, tl.load(tokens + read, mask=kept), mask=kept)
     tl.store(out_profiles + write, tl.load(profiles + read, mask=kept), mask=kept)
     match, position = tl.load(matches + first + chosen), offsets - chosen
-    run = tl.where(greedy | (position >= 0), match + position, 0)
+    run = tl.where(greedy | (position >= 0), tl.maximum(match + position, 0), 0)
     chances = tl.load(survivals + read, mask=kept, other=0.0)
     tl.store(out_survivals + write, chances, mask=kept)
-    tl.store(out_bids + write, 1 - 1 / (1 + chances * _value(run, overhead)), mask=kept)
+    saving, slot = _saving(chances, run, overhead, costs, CHAIN)
+    bid = 1 - slot / (slot + saving)
+    tl.store(out_bids + write, tl.associative_scan(bid, 0, _lower), mask=kept)
+    chances = tl.load(survivals + first * CHAIN + offsets, mask=kept, other=0.0)
+    alone, _ = _saving(chances, tl.load(matches + first) + offsets, overhead, costs, CHAIN)
+    asks = out_asks + 2 * request * CHAIN + offsets
+    tl.store(asks, 1 - 1 / (1 + saving), mask=kept)
+    tl.store(asks + CHAIN, 1 - 1 / (1 + alone), mask=kept)
     tl.store(out_grafts + request, chosen)
     tl.store(out_sources + request, tl.load(sources + first + chosen))
     tl.store(out_matches + request, match)
@@ -164,10 +226,10 @@ def choose_triton(
     costs: Tensor,
 ) -> Chains:
     batch, grafts, chain = prices.survival.shape
-    out = Chains(
-        *(like.new_empty(batch, chain) for like in (candidates.tokens, *prices, prices.survival)),
-        *(candidates.match.new_empty(batch) for _ in range(3)),
-    )
+    by_token = candidates.tokens, *prices, prices.survival
+    fields = [like.new_empty(batch, chain) for like in by_token]
+    fields += [candidates.match.new_empty(batch) for _ in range(3)]
+    out = Chains._make([*fields, prices.survival.new_empty(batch, 2, chain)])
     _choose[(batch,)](
         *candidates[:3], *prices, greedy, lengths, rows, costs, *out,
         grafts - 1, triton.next_power_of_2(grafts), chain, triton.next_power_of_2(chain),

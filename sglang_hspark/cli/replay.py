@@ -1,6 +1,7 @@
 """`hspark replay`: the speed of policies on traces, as JSON, a table or a picture."""
 
 import json
+import math
 from argparse import Namespace
 from collections.abc import Callable
 from itertools import product
@@ -21,24 +22,35 @@ PICTURES = (".png", ".svg", ".pdf")
 
 
 class Cell(NamedTuple):
-    traces: Path
+    traces: tuple[Path, ...]  # several, if they are mixed
     cost_curve: Path
     batch_size: int
     policy: str
     max_chain: int | None
     without: str | None
+    max_step_ms: float | None
 
     @property
     def setting(self) -> Setting:
         setting = SETTINGS.get(self.policy, HSPARK)  # the oracle has our candidates
         return setting._replace(
-            chain=self.max_chain or setting.chain, ideas=setting.ideas - {self.without}
+            chain=self.max_chain or setting.chain,
+            ideas=setting.ideas - {self.without},
+            max_step_ms=self.max_step_ms or setting.max_step_ms,
         )
 
     @property
     def variant(self) -> str:
         chain = f", chains of {self.max_chain}" if self.max_chain else ""
-        return self.policy + chain + (f", without {self.without}" if self.without else "")
+        bound = f", steps of {self.max_step_ms:g} ms" if self.max_step_ms else ""
+        return self.policy + chain + bound + (f", without {self.without}" if self.without else "")
+
+    def as_json(self) -> dict[str, Any]:
+        """JSON has no infinity."""
+        return self._asdict() | {
+            "traces": self.traces if len(self.traces) > 1 else self.traces[0],
+            "max_step_ms": "inf" if self.max_step_ms == math.inf else self.max_step_ms,
+        }
 
 
 Results = dict[Cell, dict[str, Any]]
@@ -51,15 +63,20 @@ def run(args: Namespace) -> None:
             raise InputError(f"cannot draw {args.plot}: end its name in {', '.join(PICTURES)}")
     curves = {path: load(CostCurve.load, path, "cost curve") for path in args.cost_curve}
     calibration = load(Calibration.load, args.calibration or SHIPPED, "calibration")
-    traces = {path: _read(path, args.max_chain) for path in args.traces}
-    axes = args.batch_size or [4], args.policy or ["hspark"], args.max_chain or [None]
+    files = {path: _read(path, args.max_chain) for path in args.traces}
+    if args.mix:
+        _check_alike(files)
+    groups = [tuple(files)] if args.mix else [(path,) for path in files]
+    traces = {paths: [files[path] for path in paths] for paths in groups}
+    axes = [args.batch_size or [4], args.policy or ["hspark"]]
+    axes += [axis or [None] for axis in (args.max_chain, args.without, args.max_step_ms)]
     # To do without an idea that a policy does not have is no further cell.
     cells = dict.fromkeys(
         cell if cell.setting != cell._replace(without=None).setting else cell._replace(without=None)
-        for cell in map(Cell._make, product(traces, curves, *axes, args.without or [None]))
+        for cell in map(Cell._make, product(traces, curves, *axes))
     )
     tokenizers = {
-        cell.traces: _tokenizer(args.tokenizer or traces[cell.traces][0].tokenizer or SMALL_MODEL)
+        cell.traces: _tokenizer(args.tokenizer or files[cell.traces[0]][0].tokenizer or SMALL_MODEL)
         for cell in cells
         if "respelling" in cell.setting.ideas
     }
@@ -73,7 +90,7 @@ def run(args: Namespace) -> None:
                 cell, *inputs, calibration, lambda part: bar.advance(task, part)
             )
     if args.json:
-        objects = [cell._asdict() | figures for cell, figures in results.items()]
+        objects = [cell.as_json() | figures for cell, figures in results.items()]
         print(json.dumps(objects if len(objects) > 1 else objects[0], default=str))
     else:
         _print_tables(results)
@@ -92,6 +109,13 @@ def _read(path: Path, chains: list[int] | None) -> list[Trace]:
     return traces
 
 
+def _check_alike(files: dict[Path, list[Trace]]) -> None:
+    (first, (usual, *_)), *others = files.items()
+    for path, (own, *_) in others:
+        if (own.gamma, own.tokenizer) != (usual.gamma, usual.tokenizer):
+            raise InputError(f"cannot mix {path} with {first}: block sizes or tokenizers differ")
+
+
 def _tokenizer(model: str) -> Any:
     if model == "none":
         return None
@@ -101,7 +125,7 @@ def _tokenizer(model: str) -> Any:
 
 def _replay(
     cell: Cell,
-    traces: list[Trace],
+    files: list[list[Trace]],
     curve: CostCurve,
     tokenizer: Any,
     calibration: Calibration,
@@ -110,16 +134,18 @@ def _replay(
     import torch  # only once the input is known to be good
 
     from sglang_hspark.policy.policy import Policy
-    from sglang_hspark.replay.replay import Oracle, Totals, queue_of, shape_for, steps
+    from sglang_hspark.replay.replay import Oracle, Totals, mixed, queue_of, shape_for, steps
 
     torch.set_num_threads(1)  # the operators are too small to share
+    traces = mixed(files)
     shape = shape_for(traces, cell.batch_size, cell.setting.chain)
     kind = Oracle if cell.policy == "oracle" else Policy
-    policy = kind(shape, curve, torch.device("cpu"), cell.setting, calibration, tokenizer)
+    believed = curve.in_rows_alone(shape.gamma + 1) if cell.without == "experts" else curve
+    policy = kind(shape, believed, torch.device("cpu"), cell.setting, calibration, tokenizer)
     queue, totals = queue_of(traces, cell.batch_size), Totals()
     tokens = sum(len(trace.output_ids) for trace in queue)
     with torch.inference_mode():
-        for step in steps(policy, queue):
+        for step in steps(policy, queue, curve):
             totals.add(step)
             advance(step.emitted / tokens)
     return {
@@ -127,6 +153,8 @@ def _replay(
         "tokens_per_second": totals.tokens_per_second,
         "accept_length": totals.accept_length,
         "calibration_error": totals.copies.error,
+        "drafted_share": totals.drafted_steps / len(totals.gaps),
+        "p99_gap_ms": [totals.p99_gap_ms(kind, len(files)) for kind in range(len(files))],
     }
 
 
@@ -134,7 +162,8 @@ def _groups(results: Results) -> dict[str, Results]:
     """By the traces and curve, under a title that names them."""
     groups: dict[str, Results] = {}
     for cell, figures in results.items():
-        groups.setdefault(f"{cell.traces}\nreplayed under {cell.cost_curve}", {})[cell] = figures
+        names = " with ".join(map(str, cell.traces))
+        groups.setdefault(f"{names}\nreplayed under {cell.cost_curve}", {})[cell] = figures
     return groups
 
 
@@ -145,6 +174,7 @@ def _print_tables(results: Results) -> None:
         table.add_column("Policy")
         for heading in ("Tokens/s", "Over the first", "Accept length", "Calibration error"):
             table.add_column(heading, justify="right")
+        table.add_column("p99 gap, ms", justify="right")
         first: dict[int, float] = {}
         for cell, figures in group.items():
             speed, error = figures["tokens_per_second"], figures["calibration_error"]
@@ -155,6 +185,7 @@ def _print_tables(results: Results) -> None:
                 f"{speed / first.setdefault(cell.batch_size, speed):.3f}",
                 f"{figures['accept_length']:.2f}",
                 "" if error is None else f"{error:.3f}",
+                " | ".join("-" if ms is None else f"{ms:,.1f}" for ms in figures["p99_gap_ms"]),
             )
         console.print(title, style="bold")
         console.print(table, "")

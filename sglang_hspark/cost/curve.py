@@ -1,49 +1,157 @@
 """The step-cost curve, and its file format."""
 
 import json
+import math
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+VERSION = 2  # the first had no `version`, and none of the fields after `prefill_token_ms`
+
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+Unique = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
+Floats = NDArray[np.float64]
 
 
-class CostCurve(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The time of a whole step, drafting included. `verify_ms` is linear between its points."""
+class Load(NamedTuple):
+    """What a step's time depends on. The fields may be arrays, for several steps."""
 
+    tier: Any
+    requests: Any
+    context: Any  # tokens that the requests hold between them
+    drafts: Any = True
+    filled: Any = math.inf  # rows that hold a token, if not all. Others read and wake nothing
+
+
+def _check_points(names: str, counts: Sequence[int], *values: Sequence[float]) -> None:
+    first, *others = names.split()
+    if len(counts) < 2 or any(len(each) != len(counts) for each in values):
+        raise ValueError(f"{first} and {' and '.join(others)} need the same length, at least 2")
+    if any(a >= b for a, b in pairwise(counts)):
+        raise ValueError(f"{first} must rise")
+    for name, each in zip(others, values, strict=True):
+        if any(a > b for a, b in pairwise(each)):
+            raise ValueError(f"{name} must not fall")
+
+
+def _along(at: Any, counts: Sequence[int], ms: Sequence[float]) -> Any:
+    """Linear between the points, and with the last slope past them."""
+    beyond = np.maximum(at - counts[-1], 0) * (ms[-1] - ms[-2]) / (counts[-1] - counts[-2])
+    return np.interp(at, counts, ms) + beyond
+
+
+class Experts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The unique experts that so many `tokens` touch in a layer: `together` in one chain, or
+    `apart` in as many requests. A step takes `ms` for each."""
+
+    ms: Milliseconds
+    tokens: list[Count]
+    together: list[Unique]
+    apart: list[Unique]
+
+    def __post_init__(self) -> None:
+        _check_points("tokens together apart", self.tokens, self.together, self.apart)
+        if self.tokens[0] != 1 or self.together[0] != self.apart[0]:
+            raise ValueError("tokens must start at 1, where together equals apart")
+        if any(a > b for a, b in zip(self.together, self.apart, strict=True)):
+            raise ValueError("together must not pass apart")
+
+    def strangers(self, rows: Any) -> Any:
+        """How many tokens of different requests touch as many experts as a chain of `rows`."""
+        rising = np.searchsorted(self.apart, self.apart[-1]) + 1
+        each = np.interp(self.together, self.apart[:rising], self.tokens[:rising])
+        return np.interp(rows, self.tokens, each)
+
+    def touched_by(self, strangers: Any) -> Any:
+        return np.interp(strangers, self.tokens, self.apart)
+
+    def touched(self, rows: Any, requests: Any) -> Any:
+        """By `requests` that share `rows` evenly."""
+        return self.touched_by(requests * self.strangers(rows / requests))
+
+
+class CostCurve(
+    msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
+):
+    """The time of a whole step. docs/cost.md has the formula."""
+
+    version: int = 1
     base_ms: Milliseconds
     per_request_ms: Milliseconds = 0.0
     per_context_token_ms: Milliseconds = 0.0
-    verify_tokens: list[Annotated[int, msgspec.Meta(ge=0)]]
+    verify_tokens: list[Count]
     verify_ms: list[Milliseconds]
     tier_tokens: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 8
     prefill_token_ms: Milliseconds = 0.0
+    per_row_context_token_ms: Milliseconds = 0.0
+    # The drafter's pass. Without these points it is part of the rest, and so is never skipped.
+    draft_requests: list[Count] = []
+    draft_ms: list[Milliseconds] = []
+    draft_per_context_token_ms: Milliseconds = 0.0
+    experts: Experts | None = None
+    measured_on: dict[str, str] = {}
 
     def __post_init__(self) -> None:
-        if not len(self.verify_tokens) == len(self.verify_ms) >= 2:
-            raise ValueError("verify_tokens and verify_ms need the same length, at least 2")
-        if any(a >= b for a, b in pairwise(self.verify_tokens)):
-            raise ValueError("verify_tokens must rise")
-        if any(a > b for a, b in pairwise(self.verify_ms)):
-            raise ValueError("verify_ms must not fall")
-        if self.step_ms(np.array([1]), 1, 0)[0] == 0:
+        if not 1 <= self.version <= VERSION:
+            raise ValueError(f"its version is {self.version}; this release reads up to {VERSION}")
+        _check_points("verify_tokens verify_ms", self.verify_tokens, self.verify_ms)
+        if self.draft_requests or self.draft_ms or self.draft_per_context_token_ms:
+            _check_points("draft_requests draft_ms", self.draft_requests, self.draft_ms)
+        if self.step_ms(np.array([1]), 1, 0, drafts=False)[0] == 0:
             raise ValueError("a step must take some time, but base_ms is 0")
 
     @classmethod
     def load(cls, path: str | Path) -> "CostCurve":
         """Raises OSError, or a ValueError that names the field at fault."""
-        return msgspec.convert(json.loads(Path(path).expanduser().read_bytes()), cls)
+        try:
+            return msgspec.convert(json.loads(Path(path).expanduser().read_bytes()), cls)
+        except RecursionError as error:
+            raise ValueError("it is nested too deeply") from error
 
-    def step_ms(self, tiers: NDArray[np.int64], requests: int, context: int) -> NDArray[np.float64]:
-        """At each of `tiers`, for `requests` that hold `context` tokens between them."""
-        rows, ms = self.verify_tokens, self.verify_ms
-        beyond = np.maximum(tiers - rows[-1], 0) * (ms[-1] - ms[-2]) / (rows[-1] - rows[-2])
+    def step_ms(
+        self, tiers: Any, requests: Any, context: Any, drafts: Any = True, filled: Any = math.inf
+    ) -> Floats:
+        """Of a Load, or of each in arrays that broadcast."""
         fixed = self.base_ms + self.per_request_ms * requests + self.per_context_token_ms * context
-        return fixed + np.interp(tiers, rows, ms) + beyond
+        ms = fixed + _along(tiers, self.verify_tokens, self.verify_ms)
+        filled = np.minimum(filled, tiers)
+        ms = ms + filled * (self.per_row_context_token_ms * context / requests)
+        if self.experts:
+            ms = ms + self.experts.ms * self.experts.touched(filled, requests)
+        return ms + drafts * self.drafter_ms(requests, context)
+
+    def drafter_ms(self, requests: Any, context: Any) -> Any:
+        if not self.draft_ms:
+            return 0.0
+        passing = _along(requests, self.draft_requests, self.draft_ms)
+        return passing + self.draft_per_context_token_ms * context
+
+    def charged_ms(self, load: Load, rows: NDArray[np.integer]) -> float:
+        """For a step in which each request got so many `rows`, where `step_ms` has to assume that
+        they share the filled ones evenly. Empty rows are all alike, and route as one token."""
+        filled = int(rows.sum())
+        ms = float(self.step_ms(*load._replace(filled=filled)))
+        if experts := self.experts:
+            touched = experts.touched_by(experts.strangers(rows).sum() + (filled < load.tier))
+            ms += experts.ms * float(touched - experts.touched(filled, load.requests))
+        return ms
+
+    def in_rows_alone(self, each: int) -> "CostCurve":
+        """With the experts' time as a profile of `each` rows a request would put it in the rows."""
+        if (experts := self.experts) is None:
+            return self
+        rows = np.union1d(self.verify_tokens, np.outer(experts.tokens, [1, each]))
+        touched = experts.touched(rows, np.maximum(rows / each, 1))
+        ms = _along(rows, self.verify_tokens, self.verify_ms) + experts.ms * touched
+        return msgspec.structs.replace(
+            self, verify_tokens=rows.tolist(), verify_ms=ms.tolist(), experts=None
+        )
 
 
 # For a policy whose tiers are dictated, or do not matter.

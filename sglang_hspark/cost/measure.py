@@ -1,41 +1,121 @@
 """A cost curve from a few timed steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import nnls
 
-from sglang_hspark.cost.curve import ANY_CURVE, CostCurve
+from sglang_hspark.cost.curve import VERSION, CostCurve, Experts, Floats, Load
+from sglang_hspark.cost.terms import SCALARS, stacked, terms_of, weighted
 
-TIER_TOKENS = 4
-ROWS = (1, 4, 16, 64, 256, 1024, 4096)
-CROWD_ROWS = 4  # each, in the batch that shows what one more request costs
-ROUNDS = 3
+SHORT, LONG = 64, 2048  # a request's context, in tokens
+CROWDS = (1, 4, 16, 64, 256)  # requests
+SLOWEST = 14  # a sweep ends before a step that may take so many times as long as the first of all
+ROUNDS, FEWEST_ROUNDS, PATIENCE_MS = 4, 2, 7000  # no further round begins after so long
+LEAST_NOISE, USUAL_BEND = 0.02, 0.07  # in a step's time, and in the line through the rows' points
+
+
+class Limits(NamedTuple):
+    """Of the steps that a server can run."""
+
+    tiers: NDArray[np.int64]
+    width: int  # rows a request
+    requests: int
+    context: int  # tokens a request
+    drafter: bool
+
+
+def _sweeps(limits: Limits) -> Iterator[list[Load]]:
+    """Each goes from light steps to heavy ones."""
+    tiers = limits.tiers[limits.tiers <= limits.width * limits.requests]
+    tiers = tiers if len(tiers) else limits.tiers[:1]
+    short, long = min(SHORT, limits.context // 4), min(LONG, limits.context)
+
+    def load(rows: int, requests: int, context: int, drafts: bool = False) -> Load:
+        tier = int(tiers.take(tiers.searchsorted(rows), mode="clip"))
+        requests = min(max(requests, -(-tier // limits.width)), limits.requests, tier)
+        return Load(tier, requests, requests * context, drafts)
+
+    doublings = [2**power for power in range(int(tiers[-1]).bit_length() + 1)]
+    yield [load(rows, 1, short) for rows in doublings]
+    yield [load(rows, 1, long) for rows in doublings[4::2]]
+    crowds = [min(requests, limits.requests) for requests in CROWDS]
+    for context in (short, long):
+        for drafts in {False, limits.drafter}:
+            yield [load(requests, requests, context, drafts) for requests in crowds]
+
+
+def _time(time_step: Callable[[Load], float], limits: Limits) -> dict[Load, list[float]]:
+    """Each step in a few interleaved rounds: the first pays for compiling, and a stall hits one
+    round only."""
+    times: dict[Load, list[float]] = {}
+
+    def again(load: Load) -> float:
+        times.setdefault(load, []).append(time_step(load))
+        return min(times[load])
+
+    sweeps = [list(dict.fromkeys(sweep)) for sweep in _sweeps(limits) if sweep]
+    bar = SLOWEST * min(again(sweeps[0][0]) for _ in range(ROUNDS))
+    for sweep in sweeps:
+        for at, load in enumerate(sweep):
+            if at > 1:  # a line needs two points. A slow step is believed the second time
+                last, growth = sweep[at - 1], load.tier / sweep[at - 1].tier
+                if min(times[last]) * growth > bar and again(last) * growth > bar:
+                    break
+            if load not in times:
+                again(load)
+    for done in range(1, ROUNDS):
+        if done < FEWEST_ROUNDS or sum(map(sum, times.values())) < PATIENCE_MS:
+            for load in times:
+                again(load)
+    return times
+
+
+def _bends(curve: CostCurve, times: dict[Load, float], terms: int) -> Floats:
+    """[inner points, terms]: how far each point lies off the line between its neighbours, as a
+    share of its time. So noise is smoothed, and the experts' term gets the bend that it causes."""
+    widths = np.diff(curve.verify_tokens)
+    bends = np.zeros((len(widths) - 1, terms))
+    for at, (before, after) in enumerate(pairwise(widths)):
+        ms = min(ms for load, ms in times.items() if load.tier >= curve.verify_tokens[at + 1])
+        bends[at, len(SCALARS) + at :][:2] = np.array([after, -before]) / (before + after) / ms
+    return bends
 
 
 def measure_curve(
-    time_step: Callable[[int, int], float], tiers: NDArray[np.int64], width: int, most_requests: int
+    time_step: Callable[[Load], float], limits: Limits, experts: Experts | None = None
 ) -> CostCurve:
-    """`time_step(requests, tier)` runs a step and gives its milliseconds, for any of `tiers`.
+    """`time_step` runs a step and gives its milliseconds. What is timed depends on those, so they
+    must be the same on every rank. The `ms` of `experts` is fitted with the rest."""
+    rounds = {load: sorted(each) for load, each in _time(time_step, limits).items()}
+    times = {load: each[0] for load, each in rounds.items()}
+    noise = max(float(np.median([each[1] / each[0] for each in rounds.values()])) - 1, LEAST_NOISE)
 
-    A request fills at most `width` rows. Each shape keeps its fastest of a few interleaved
-    rounds: the first pays for compiling, and a stall hits one round only.
-    """
-    tiers = tiers[tiers <= width * most_requests]
-    rows = np.unique(tiers.take(tiers.searchsorted(ROWS), mode="clip"))
-    if len(rows) == 1:  # a single tier leaves nothing to choose
-        return ANY_CURVE
-    requests, middle = -(-rows // width), len(rows) // 2
-    crowd = min(max(int(rows[middle]) // CROWD_ROWS, int(requests[middle])), most_requests)
-    shapes = [*zip(requests.tolist(), rows.tolist(), strict=True), (crowd, int(rows[middle]))]
-    *ms, crowded = np.min([[time_step(*shape) for shape in shapes] for _ in range(ROUNDS)], axis=0)
-    per_request = max(crowded - ms[middle], 0.0) / max(crowd - requests[middle], 1)
-    # Noise can only add time, so a wider step that ran faster corrects the narrower ones.
-    alone = np.minimum.accumulate((ms - per_request * requests)[::-1])[::-1].clip(min=1e-3)
-    return CostCurve(
-        base_ms=round(float(alone[0]), 3),
-        per_request_ms=round(float(per_request), 3),
-        verify_tokens=rows.tolist(),
-        verify_ms=(alone - alone[0]).round(3).tolist(),
-        tier_tokens=TIER_TOKENS,
+    def points(counts: set[int]) -> list[int]:
+        return sorted(counts if len(counts) > 1 else counts | {2 * max(counts)})
+
+    rows = points({load.tier for load in times})
+    crowds = points({load.requests for load in times if load.drafts}) if limits.drafter else []
+    curve = CostCurve(
+        version=VERSION,
+        base_ms=1,
+        verify_tokens=rows,
+        verify_ms=[0] * len(rows),
+        draft_requests=crowds,
+        draft_ms=[0] * len(crowds),
+        experts=experts,
     )
+    terms = terms_of(curve, stacked(times)) / np.array(list(times.values()))[:, None]
+    system = np.vstack([terms, noise / USUAL_BEND * _bends(curve, times, terms.shape[1])])
+    curve = weighted(curve, least_squares(system, np.arange(len(system)) < len(terms)))
+    return msgspec.structs.replace(curve, tier_tokens=int(limits.tiers[0]))
+
+
+def least_squares(system: Floats, wanted: NDArray[np.generic]) -> Floats:
+    """With no weight below 0. Terms differ in size by many orders, so they are scaled first."""
+    scale = np.linalg.norm(system, axis=0).clip(min=1e-12)
+    return nnls(system / scale, wanted.astype(np.float64), maxiter=100 * len(scale))[0] / scale

@@ -1,13 +1,13 @@
-"""The host's half of a step: how many rows to verify, and what a slot must yield."""
+"""How many rows to verify, and what a slot must yield."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.cost.curve import CostCurve, Floats, Load
 from sglang_hspark.policy.forecast import SAVINGS
-from sglang_hspark.policy.tiers import tiers_up_to
+from sglang_hspark.policy.tiers import tiers_between
 
 LONG_GRANT = 128  # a row's time is averaged up to so many rows a request
 MOST_OVERHEAD = 2000  # rows; a flat curve would give no end to it
@@ -15,44 +15,72 @@ MOST_OVERHEAD = 2000  # rows; a flat curve would give no end to it
 _INCREMENTS = np.diff(SAVINGS, prepend=np.float32(0))
 
 
-class Costs(NamedTuple):
-    """What a request's step costs before it verifies any row, in rows of `row_ms`."""
+class Rates(NamedTuple):
+    """A step's costs in rows, each of which takes `row_ms`."""
 
     row_ms: float
-    overhead: float
-    per_context_token: float
+    overhead: float  # of a request, before it verifies any row
+    per_context_token: float  # more overhead
+    empty_slot: float  # the part of a row that no expert takes
 
 
-def costs_of(curve: CostCurve, batch: int, row_cap: int) -> Costs:
-    rows = max(min(batch * LONG_GRANT, row_cap), batch + curve.tier_tokens)
-    least, most = curve.step_ms(np.array([batch, rows]), batch, 0).tolist()
-    row_ms = max((most - least) / (rows - batch), least / batch / MOST_OVERHEAD, 1e-9)
-    return Costs(row_ms, max(least / batch / row_ms - 1, 0), curve.per_context_token_ms / row_ms)
+class Budget(NamedTuple):
+    tier: int
+    price: float
+    ms: float  # the step's
+    net_ms: float  # what its slots save, less `ms`; for bids that are savings
 
 
-def tier_and_price(
-    demand: NDArray[np.float32],
-    curve: CostCurve,
-    batch: int,
-    context: int,
-    row_cap: int,
-    row_ms: float | None,
-) -> tuple[int, float]:
-    """For the scenarios of a batch's `demand`, whose slots go to its highest bids.
+def rates_of(curve: CostCurve, batch: int, context: int, row_cap: int, drafts: bool) -> Rates:
+    tiers = np.array([batch, max(min(batch * LONG_GRANT, row_cap), batch + curve.tier_tokens)])
+    least, most = curve.step_ms(tiers, batch, 0, drafts).tolist()
+    rows = int(tiers[1]) - batch
+    row_ms = (most - least) / rows + curve.per_row_context_token_ms * context / batch
+    row_ms = max(row_ms, least / batch / MOST_OVERHEAD, 1e-9)
+    per_token = curve.per_context_token_ms + drafts * curve.draft_per_context_token_ms
+    experts_ms = 0.0
+    if curve.experts:
+        experts_ms = curve.experts.ms * float(np.diff(curve.experts.touched(tiers, batch))[0])
+    overhead = max(least / batch / row_ms - 1, 0)
+    return Rates(row_ms, overhead, per_token / row_ms, 1 - experts_ms / rows / row_ms)
+
+
+def slot_costs(curve: CostCurve, rates: Rates, load: Load, chain: int) -> Floats:
+    """In rows, at each depth of one request's chain, while the others have their even shares."""
+    if (experts := curve.experts) is None:
+        return np.ones(chain)
+    others = (load.requests - 1) * experts.strangers(load.tier / load.requests)
+    woken = np.diff(experts.touched_by(others + experts.strangers(np.arange(1, chain + 2))))
+    costs = rates.empty_slot + np.minimum.accumulate(woken) * experts.ms / rates.row_ms
+    return costs.clip(min=1e-3)
+
+
+def best_budget(
+    demand: NDArray[np.float32], curve: CostCurve, most: Load, row_ms: float | None, most_ms: float
+) -> Budget:
+    """For the scenarios of a batch's `demand`, whose slots go to its highest bids. The tier is at
+    most that of `most`, and takes at most `most_ms`, as far as it then holds every anchor.
 
     With `row_ms`, bids are savings in rows. The best tier saves most beyond its own time, and a
-    slot must save a row. Without, they are survivals. The best tier has the highest goodput, and
-    a slot must yield that goodput x the slot's time.
+    slot must save its cost. Without, they are survivals. The best tier has the highest goodput,
+    and a slot must yield that goodput x the slot's time.
     """
-    step = curve.tier_tokens
-    tiers = tiers_up_to(max(row_cap, batch), step)
-    tiers = tiers[tiers.searchsorted(batch) : tiers.searchsorted(batch + int(demand.max())) + 1]
+    step, (row_cap, batch, *_) = curve.tier_tokens, most
+    tiers = tiers_between(batch, batch + int(demand.max()), row_cap, step)
+    step_ms = curve.step_ms(tiers, *most[1:])
+    within = max(int(step_ms.searchsorted(most_ms, side="right")), 1)
+    tiers, step_ms = tiers[:within], step_ms[:within]
     slots = (tiers - batch).astype(np.float32)[:, None, None]
     gain = (np.minimum(demand, slots) @ _INCREMENTS).sum(axis=1) / len(demand)
-    step_ms = curve.step_ms(tiers, batch, context)
     if row_ms is not None:
-        return int(tiers[(gain * row_ms - step_ms).argmax()]), 1.0
+        net_ms = gain * row_ms - step_ms
+        if curve.experts:  # a tier that the chains do not fill wakes fewer
+            filled = most._replace(tier=tiers[:, None], filled=batch + demand[:, 0])
+            net_ms += step_ms - curve.step_ms(*filled).mean(axis=1)
+        best = net_ms.argmax()
+        return Budget(int(tiers[best]), 1.0, float(step_ms[best]), float(net_ms[best]))
     goodput = (batch + gain) / step_ms
     best = goodput.argmax()
-    slot_ms = (curve.step_ms(tiers[best] + step, batch, context) - step_ms[best]) / step
-    return int(tiers[best]), float(min(goodput[best] * slot_ms, 1.0))
+    slot_ms = (curve.step_ms(tiers[best] + step, *most[1:]) - step_ms[best]) / step
+    price = float(min(goodput[best] * slot_ms, 1.0))
+    return Budget(int(tiers[best]), price, float(step_ms[best]), 0.0)

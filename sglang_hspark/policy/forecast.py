@@ -4,6 +4,9 @@ A request's demand counts its tokens that save at least each of SAVINGS. The hos
 the request stood two steps ago: its situation. So it keeps the demands that lately followed each
 situation, and deals them out to the batch in several scenarios. Until it has any, a request is
 taken to look as it last did, and an unbroken copy to go on.
+
+Each demand is a pair: the chain's, and what the lookup alone would have asked for. Steps with and
+without DSpark are kept apart.
 """
 
 import numpy as np
@@ -19,6 +22,8 @@ COPY_RUNS = np.array([8, 32, 128])
 SITUATIONS = COPYING + len(COPY_RUNS)
 ROOM_TO_TELL = (16, 16, 16, 16, 64, 128, 192)  # by situation: about the most that it asks for
 
+CHAIN, ALONE = range(2)  # in a pair
+
 REGIMES = 7  # savings grow with a request's overhead, so each fourfold of it is kept apart
 KEPT = 256  # demands for each situation in each regime
 DRAWS = 256  # scenarios x requests, within the next two
@@ -30,24 +35,27 @@ _SAVINGS_REACHED = (SAVINGS / 2 ** (1 / 8)).searchsorted(_BIDS / (1 - _BIDS))  #
 Ints = NDArray[np.int64]
 
 
-def demand_of(bid: NDArray[np.float32]) -> Ints:
-    """[batch, savings], from the bids [batch, chain] of `choose`."""
-    batch, bins = len(bid), len(SAVINGS) + 1
-    reached = _SAVINGS_REACHED.take((bid * TOP_LEVEL.value).astype(np.intp), mode="clip")
-    reached += np.arange(0, batch * bins, bins)[:, None]
-    counts = np.bincount(reached.ravel(), minlength=batch * bins).reshape(batch, bins)
-    return bid.shape[1] - counts[:, :-1].cumsum(axis=1)
+def demand_of(asks: NDArray[np.float32]) -> Ints:
+    """[..., savings], from the asks [..., chain] of `choose`."""
+    *shape, chain = asks.shape
+    chains, bins = asks.size // chain, len(SAVINGS) + 1
+    reached = _SAVINGS_REACHED.take((asks * TOP_LEVEL.value).astype(np.intp), mode="clip")
+    reached += np.arange(0, chains * bins, bins).reshape(*shape, 1)
+    counts = np.bincount(reached.ravel(), minlength=chains * bins).reshape(*shape, bins)
+    return chain - counts[..., :-1].cumsum(axis=-1)
 
 
 class Forecast:
+    cases = 2 * REGIMES * SITUATIONS  # a case: whether DSpark drafts, a regime and a situation
+
     def __init__(self, pool: int, gamma: int, chain: int, learns: bool) -> None:
         self._gamma, self._chain, self._learns = gamma, chain, learns
         self._situation = np.zeros(pool, np.int64)
         self._run = np.zeros(pool, np.int64)
-        self._seen = np.zeros(REGIMES * SITUATIONS, np.int64)
-        # A ring for each case (a regime and a situation), then each pool row's last demand.
-        self._rings = len(self._seen) * KEPT
-        self._demands = np.zeros((self._rings + pool, len(SAVINGS)), np.float32)
+        self._seen = np.zeros(self.cases, np.int64)
+        # A ring for each case, then each pool row's last demand.
+        self._rings = self.cases * KEPT
+        self._demands = np.zeros((self._rings + pool, 2, len(SAVINGS)), np.float32)
 
     def reset(self) -> None:
         self._seen[:] = 0
@@ -55,19 +63,24 @@ class Forecast:
     def admit(self, row: int) -> None:
         self._situation[row] = FIRST_STEP
 
-    def guess(self, rows: Ints, overhead: float, room: Ints) -> tuple[NDArray[np.float32], Ints]:
-        """The batch's demand [scenarios, savings], and each request's case for `observe`.
-        No request asks for more than its `room`."""
+    def cases_of(self, rows: Ints, overhead: float) -> Ints:
+        """Once a step: each request's case, if DSpark drafts."""
         situation = self._situation[rows]
         if len(new := rows[situation == FIRST_STEP]):  # gamma certain tokens of novel text
             self._demands[self._rings + new] = self._gamma * (1 + overhead / 4 >= SAVINGS)
             self._situation[new] = SECOND_STEP
-        regime = min(int(overhead).bit_length() // 2, REGIMES - 1)
-        cases = regime * SITUATIONS + situation
+        return min(int(overhead).bit_length() // 2, REGIMES - 1) * SITUATIONS + situation
+
+    def undrafted(self, cases: Ints) -> Ints:
+        return cases + self.cases // 2
+
+    def guess(self, rows: Ints, cases: Ints, overhead: float, room: Ints) -> NDArray[np.float32]:
+        """The batch's demand [scenarios, 2, savings]. No request asks for more than its `room`."""
+        copying = cases % SITUATIONS >= COPYING
         scenarios = min(max(DRAWS // len(rows), FEWEST_SCENARIOS), MOST_SCENARIOS)
         seen = self._seen[cases, None]
-        if self._learns and len(unseen := rows[(seen[:, 0] == 0) & (situation >= COPYING)]):
-            onward = np.minimum(4 * self._run[unseen, None], self._chain)
+        if self._learns and len(unseen := rows[(seen[:, 0] == 0) & copying]):
+            onward = np.minimum(4 * self._run[unseen, None, None], self._chain)
             onward = onward * (overhead**0.5 / 8 >= SAVINGS)  # about a token's there, at even odds
             self._demands[self._rings + unseen] = self._demands[self._rings + unseen].clip(onward)
         age = np.arange(len(rows) * scenarios).reshape(len(rows), -1) % np.minimum(
@@ -75,8 +88,8 @@ class Forecast:
         )
         kept = cases[:, None] * KEPT + (seen - 1 - age) % KEPT
         drawn = np.where(seen > 0, kept, self._rings + rows[:, None])
-        most = room.clip(min=0).astype(np.float32)[:, None, None]
-        return np.minimum(self._demands.take(drawn, axis=0), most).sum(axis=0), cases
+        most = room.clip(min=0).astype(np.float32)[:, None, None, None]
+        return np.minimum(self._demands.take(drawn, axis=0), most).sum(axis=0)
 
     def observe(self, cases: Ints, demand: Ints, room: Ints) -> None:
         """What requests in these `cases` went on to ask for. One whose token limit left little

@@ -17,16 +17,16 @@ from torch import Tensor
 
 from hspark_kernels.accept import Gains, accept
 from hspark_kernels.allocate import Slots, allocate
-from hspark_kernels.choose import Chains, choose
+from hspark_kernels.choose import DEPTHS, Chains, choose
 from hspark_kernels.common import NO_TOKEN, History
 from hspark_kernels.learn import learn
 from hspark_kernels.lookup import Candidates, Search, lookup
 from hspark_kernels.model import TERMS, Model
 from hspark_kernels.price import Prices, price
-from sglang_hspark.cost.curve import CostCurve
-from sglang_hspark.policy.budget import costs_of, tier_and_price
+from sglang_hspark.cost.curve import CostCurve, Load
 from sglang_hspark.policy.calibration import Calibration
-from sglang_hspark.policy.forecast import Forecast, Ints, demand_of
+from sglang_hspark.policy.forecast import Ints, demand_of
+from sglang_hspark.policy.planner import Planner
 from sglang_hspark.policy.relay import Relay
 from sglang_hspark.policy.respelling import Respeller, room_for
 from sglang_hspark.policy.settings import HSPARK, Setting
@@ -51,10 +51,15 @@ class Shape(NamedTuple):
 class Plan(NamedTuple):
     rows: Ints  # the batch, by pool row
     tier: int
-    price: float
+    price: float  # the survival at which a typical token is worth its slot
     span: int  # no history in the batch is longer, with what lies before its prompt
     cases: Ints  # how the forecast saw each request
     drafts: bool  # whether DSpark runs. If not, `propose` is given the `empty_block`
+    context: int  # tokens that the batch holds, about
+
+    @property
+    def load(self) -> Load:
+        return Load(self.tier, len(self.rows), self.context, self.drafts)
 
 
 class Proposal(NamedTuple):
@@ -89,15 +94,18 @@ class Policy:
         prior = getattr(calibration or Calibration.load(), setting.prior)
         weights = [getattr(prior, term) for term in TERMS]
         self.model = Model.unlearned(torch.tensor(weights, dtype=torch.float32, device=device))
-        # The three costs of `choose`, then the two sizes of `allocate`.
-        self._terms = torch.zeros(5, dtype=torch.float32, device=device)
+        # The two sizes of `allocate`, then the costs of `choose`.
+        terms = 2 + DEPTHS.value + shape.chain
+        self._terms = torch.zeros(terms, dtype=torch.float32, device=device)
         self._relay: Relay[tuple[Plan, Ints, Ints]] = Relay(device)
-        self._forecast = Forecast(shape.pool, shape.gamma, shape.chain, "forecast" in ideas)
+        self._planner = Planner(shape.pool, shape.gamma, shape.chain, shape.row_cap, setting)
+        self._forecast = self._planner.forecast
         self._tenancy = np.zeros(shape.pool, np.int64)  # counts a row's owners
         self._start = np.zeros(shape.pool, np.int64)
         self._length = np.zeros(shape.pool, np.int64)  # at most one step behind the device's
         self._limit = np.zeros(shape.pool, np.int64)
         self._gained = np.zeros(shape.pool, np.int64)  # in the last step whose results came
+        self.filled = 0  # that step's rows, without the empty ones
         self._speculates = np.zeros(shape.pool, bool)
         self._allowed = np.full(shape.pool, shape.chain + 1)
         self._width = np.zeros(shape.pool, np.int32)  # as the device has it
@@ -105,7 +113,7 @@ class Policy:
     def reset(self) -> None:
         """Forget, in place, whatever past steps taught: the start-up steps are not traffic."""
         self._relay = Relay(self._terms.device)
-        self._forecast.reset()
+        self._planner.reset()
         for learned in self.model[1:]:
             learned.zero_()
         if self._respeller:
@@ -141,30 +149,23 @@ class Policy:
         self._allowed[rows] = widths
 
     def plan(self, rows: Sequence[int], tier: int | None = None) -> Plan:
-        """The step's price and, unless dictated, its `tier`, from what the host can know without
-        waiting. Both are sent to the device."""
+        """From what the host can know without waiting. The tier and the costs are sent to the
+        device. A step whose `tier` is dictated drafts if it may."""
         self._take_in_results()
         batch, shape = np.asarray(rows, dtype=np.int64), self.shape
         size, context = len(batch), int(self._length[batch].sum())
         self._send_widths(batch)
-        row_ms, overhead, per_token = (
-            costs_of(self.curve, size, shape.row_cap)
-            if "savings" in self.setting.ideas
-            else (None, 0.0, 0.0)
-        )
         room = np.minimum(self._room(batch), self._width[batch] - 1)
-        demand, cases = self._forecast.guess(batch, overhead + per_token * context / size, room)
-        best, slot_price = tier_and_price(demand, self.curve, size, context, shape.row_cap, row_ms)
-        tier = tier or best
+        drafts = shape.drafter and bool(self._speculates[batch].any())
+        most = Load(tier or shape.row_cap, size, context, drafts)
+        step = self._planner.decide(self.curve, batch, room, most, fixed=tier is not None)
         if self._respeller:
-            step_ms = float(self.curve.step_ms(np.array([tier]), size, context)[0])
-            for row, ids in self._respeller.advance(step_ms):
+            for row, ids in self._respeller.advance(step.ms):
                 self._prepend(row, ids)
-        _send(np.array([slot_price, overhead, per_token, size, tier], np.float32), self._terms)
+        _send(np.append((size, step.load.tier), step.costs).astype(np.float32), self._terms)
         length = np.minimum(self._length[batch] + shape.chain + 1, shape.context + 1)
         span = int((length - self._start[batch]).max())
-        drafts = shape.drafter and bool(self._speculates[batch].any())
-        return Plan(batch, tier, slot_price, span, cases, drafts)
+        return Plan(batch, step.load.tier, step.price, span, step.cases, step.load.drafts, context)
 
     def empty_block(self, batch: int) -> tuple[Tensor, Tensor]:
         """The tokens and confidences [batch, gamma] of a drafter that did not run."""
@@ -181,8 +182,8 @@ class Policy:
         """
         candidates = lookup(self.history, rows, block, self.shape.chain, span, self._search)
         prices = self._price(candidates, confidence, greedy)
-        chains = choose(candidates, prices, greedy, self.history.length, rows, self._terms[:3])
-        return Proposal(rows, chains, allocate(chains.bid, self._terms[3:]))
+        chains = choose(candidates, prices, greedy, self.history.length, rows, self._terms[2:])
+        return Proposal(rows, chains, allocate(chains.bid, self._terms[:2]))
 
     def commit(self, proposal: Proposal, verdicts: Tensor) -> Gains:
         """Accept against the target's `verdicts`, one for each row of the tier, and learn."""
@@ -194,7 +195,7 @@ class Policy:
     def report(self, plan: Plan, proposal: Proposal, gains: Gains) -> None:
         """Start the step's results, without their padding, on their way to the host."""
         _, chains, slots = proposal
-        results = chains.bid, chains.graft, chains.match, slots.granted, gains.length, gains.tokens
+        results = chains.asks, chains.graft, chains.match, slots.granted, gains.length, gains.tokens
         self._relay.send((plan, self._tenancy[plan.rows], self._room(plan.rows)), *results)
 
     def _room(self, rows: Ints) -> Ints:
@@ -214,10 +215,11 @@ class Policy:
     def _take_in_results(self) -> None:
         if (results := self._relay.receive()) is None:
             return
-        (plan, tenancy, room), (bid, graft, match, granted, gained, tokens) = results
-        demand = demand_of(bid)
+        (plan, tenancy, room), (asks, graft, match, granted, gained, tokens) = results
+        demand = demand_of(asks)
+        self._planner.observe(plan.cases, plan.drafts, granted, gained)
         self._forecast.observe(plan.cases, demand, room - self._gained[plan.rows])
-        self._gained[plan.rows] = gained
+        self._gained[plan.rows], self.filled = gained, int((granted + 1).sum())
         stayed = tenancy == self._tenancy[plan.rows]
         rows, run = plan.rows[stayed], (match + gained - 1 - graft) * (gained > graft)
         self._forecast.follow(rows, demand[stayed], run[stayed], (gained > granted)[stayed])

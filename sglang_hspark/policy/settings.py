@@ -1,11 +1,15 @@
 """The policies by name. Each is a setting of the one Policy."""
 
+import math
 from typing import NamedTuple
 
 LONGEST_CHAIN = 255
 
 # What ours adds to the paper's, beside longer chains and matches. docs/method.md explains each.
-IDEAS = ("grafts", "cursor", "disagreement", "respelling", "learning", "savings", "forecast")
+IDEAS = (
+    *("grafts", "cursor", "disagreement", "respelling", "learning"),
+    *("savings", "forecast", "skipping", "experts"),
+)
 
 
 class Setting(NamedTuple):
@@ -15,9 +19,10 @@ class Setting(NamedTuple):
     prior: str  # which of the calibration's fits prices a copy
     ideas: frozenset[str] = frozenset()
     drafts_greedily: bool = False  # for sampled requests too
+    max_step_ms: float | None = math.inf  # None for a bound that follows from the curve
 
 
-HSPARK = Setting(LONGEST_CHAIN, 2, 256, "hspark", frozenset(IDEAS))
+HSPARK = Setting(LONGEST_CHAIN, 2, 256, "hspark", frozenset(IDEAS), max_step_ms=None)
 PAPER = Setting(15, 5, 15, "paper", drafts_greedily=True)
 DSPARK = PAPER._replace(shortest_match=2**30, drafts_greedily=False)  # no match is long enough
 

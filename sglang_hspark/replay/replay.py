@@ -18,6 +18,7 @@ from hspark_kernels.learn import judged_torch
 from hspark_kernels.lookup import Candidates
 from hspark_kernels.model import AGREED, COPY, KIND_SHIFT
 from hspark_kernels.price import Prices
+from sglang_hspark.cost.curve import CostCurve, Load
 from sglang_hspark.policy.policy import Plan, Policy, Proposal, Shape
 from sglang_hspark.policy.tiers import MOST_ROWS, tiers_up_to
 from sglang_hspark.replay.files import VOCAB, Trace
@@ -46,6 +47,7 @@ class Step(NamedTuple):
     gains: Gains
     emitted: int  # with the first tokens of the requests admitted before it
     ms: float  # with their prefill
+    places: list[int]  # of its requests, in the queue
 
 
 @dataclass
@@ -53,12 +55,16 @@ class Totals:
     tokens: int = 0
     request_steps: int = 0
     ms: float = 0.0
+    drafted_steps: int = 0
+    gaps: list[tuple[float, list[int]]] = field(default_factory=list)  # each step's ms and places
     copies: Reliability = field(default_factory=Reliability)
 
     def add(self, step: Step) -> None:
         self.tokens += step.emitted
         self.request_steps += len(step.plan.rows)
         self.ms += step.ms
+        self.drafted_steps += step.plan.drafts
+        self.gaps.append((step.ms, step.places))
         _, chains, slots = step.proposal
         judged, chance, right = judged_torch(chains, slots.granted, step.gains)
         kind = chains.profile >> KIND_SHIFT.value
@@ -73,6 +79,17 @@ class Totals:
     def accept_length(self) -> float:
         return self.tokens / self.request_steps
 
+    def p99_gap_ms(self, kind: int = 0, kinds: int = 1) -> float | None:
+        """The time between two steps of a request, among the requests of one of the queue's
+        `kinds`, which take turns in it. None if none of them ran a step."""
+        gaps = [ms for ms, places in self.gaps for place in places if place % kinds == kind]
+        return float(np.percentile(gaps, 99)) if gaps else None
+
+
+def mixed(files: Sequence[Sequence[Trace]]) -> list[Trace]:
+    """A request of each in turn. The shorter ones start again until the longest ends."""
+    return [traces[at % len(traces)] for at in range(max(map(len, files))) for traces in files]
+
 
 def queue_of(traces: Sequence[Trace], batch: int) -> list[Trace]:
     return list(traces) * -(-ROUNDS * batch // len(traces))
@@ -86,12 +103,13 @@ def shape_for(traces: Sequence[Trace], batch: int, chain: int) -> Shape:
     return Shape(batch, longest + chain + 1, VOCAB, gamma, chain, MOST_ROWS)
 
 
-def steps(policy: Policy, queue: Sequence[Trace]) -> Iterator[Step]:
-    """Serves the `queue` in order, with as many requests at once as the policy has rows."""
-    shape, curve, waiting = policy.shape, policy.curve, deque(queue)
+def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None) -> Iterator[Step]:
+    """Serves the `queue` in order, with as many requests at once as the policy has rows. Steps
+    are charged to `curve`, by default the one that the policy plans by."""
+    shape, curve, waiting = policy.shape, curve or policy.curve, deque(queue)
     running: dict[int, Trace] = {}
     done = np.zeros(shape.pool, np.int64)  # output tokens so far
-    prompt, total = np.zeros((2, shape.pool), np.int64)
+    prompt, total, place = np.zeros((3, shape.pool), np.int64)
     outputs = np.zeros((shape.pool, shape.context), np.int64)
     offset, emitted, prefilled = np.arange(shape.chain + 1), 0, 0
     while True:
@@ -102,16 +120,22 @@ def steps(policy: Policy, queue: Sequence[Trace]) -> Iterator[Step]:
                 if len(trace.output_ids) > 1:
                     anchor = torch.tensor(trace.output_ids[0])
                     policy.admit(row, trace.prompt_ids, anchor, shape.context)
-                    running[row], done[row] = trace, 1
+                    running[row], done[row], place[row] = trace, 1, len(queue) - len(waiting) - 1
                     prompt[row], total[row] = len(trace.prompt_ids), len(trace.output_ids)
                     outputs[row, : total[row]], outputs[row, total[row] :] = trace.output_ids, ENDED
         if not running:
             return
 
         plan = policy.plan(list(running))
-        rows, places = plan.rows, list(zip(running.values(), done[plan.rows].tolist(), strict=True))
-        block = torch.tensor([trace.draft_ids[at] for trace, at in places])
-        confidence = torch.tensor([trace.draft_confidence[at] for trace, at in places])
+        rows, drafted = (
+            plan.rows,
+            list(zip(running.values(), done[plan.rows].tolist(), strict=True)),
+        )
+        if plan.drafts:
+            block = torch.tensor([trace.draft_ids[at] for trace, at in drafted])
+            confidence = torch.tensor([trace.draft_confidence[at] for trace, at in drafted])
+        else:
+            block, confidence = policy.empty_block(len(rows))
         futures = outputs[rows[:, None], done[rows, None] + offset]
         if isinstance(policy, Oracle):
             policy.futures = torch.from_numpy(futures[:, :-1])
@@ -125,8 +149,8 @@ def steps(policy: Policy, queue: Sequence[Trace]) -> Iterator[Step]:
         if isinstance(policy, Oracle):
             tiers = tiers_up_to(tier, curve.tier_tokens)
             tier = tiers[tiers.searchsorted(len(verdicts))]
-        context = int((prompt + done)[rows].sum())
-        ms = float(curve.step_ms(np.array([tier]), len(rows), context)[0])
+        load = Load(tier, len(rows), int((prompt + done)[rows].sum()), plan.drafts)
+        ms = curve.charged_ms(load, proposal.slots.granted.numpy() + 1)
         gained = np.minimum(gains.length.numpy(), (total - done)[rows])
         done[rows] += gained
         for row in rows[done[rows] == total[rows]].tolist():
@@ -135,5 +159,5 @@ def steps(policy: Policy, queue: Sequence[Trace]) -> Iterator[Step]:
         while waiting and len(waiting[0].output_ids) == 1:
             emitted, prefilled = emitted + 1, prefilled + len(waiting.popleft().prompt_ids)
         ms += prefilled * curve.prefill_token_ms
-        yield Step(plan, proposal, gains, emitted + int(gained.sum()), ms)
+        yield Step(plan, proposal, gains, emitted + int(gained.sum()), ms, place[rows].tolist())
         emitted = prefilled = 0

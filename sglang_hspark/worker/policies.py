@@ -40,7 +40,9 @@ def build_policy(server_args: Any, shape: Shape, curve: CostCurve, device: torch
     if options.policy == RECORD:
         return Recorder(shape, curve, device)
     tokenizer = _tokenizer() if "respelling" in options.setting.ideas else None
-    return Policy(shape, curve, device, options.setting, options.calibration, tokenizer)
+    setting = options.setting
+    setting = setting._replace(max_step_ms=options.max_step_ms or setting.max_step_ms)
+    return Policy(shape, curve, device, setting, options.calibration, tokenizer)
 
 
 def admit(policy: Policy, req: Any, anchor: torch.Tensor) -> None:

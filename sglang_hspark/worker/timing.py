@@ -1,101 +1,146 @@
-"""Times whole decode steps at start-up, on requests that exist for nothing else.
+"""Keeps the policy's cost curve: finds it at start-up, and refines it from served steps.
 
-Their rows of the slot table are still zeros, so they write to slot 0 of the KV pool, which SGLang
-keeps for padding. Their history is one token repeated, so there is always a copy to fill the tier.
+A step's time runs from the end of the step before to its own, on the device's clock. That is
+what it cost whether the device was busy or waiting for the host. The first step after a prefill
+has no such time. Rank 0 alone learns, and all ranks take its curve at the same step.
 """
 
+import logging
+import math
 import time
-from array import array
-from typing import TYPE_CHECKING
+from collections import deque
+from threading import Thread
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-import numpy as np
 import torch
-from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_parallel
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
-from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draft_input
+from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.speculative.dspark_components.dspark_sps import load_sps_table_from_path
 
-from sglang_hspark.cost.curve import CostCurve
-from sglang_hspark.cost.measure import measure_curve
+from sglang_hspark.cost.cache import CurveCache
+from sglang_hspark.cost.curve import CostCurve, Load
+from sglang_hspark.cost.learner import WINDOW, Learner
+from sglang_hspark.cost.routing import typical_experts
+from sglang_hspark.cost.sps import curve_of_table
+from sglang_hspark.errors import LaunchError
+from sglang_hspark.experts.config import experts_of
 from sglang_hspark.options import options_of
 from sglang_hspark.policy.policy import Plan
+from sglang_hspark.policy.relay import LAG
+from sglang_hspark.worker import probes
+from sglang_hspark.worker.setup import setup_of
 
 if TYPE_CHECKING:
     from sglang_hspark.worker.worker import HybridSparkWorker
 
-CONTEXT = 256
-CPU_ROWS = 256  # wider steps would take seconds each
-GPU_STEPS = 4
+logger = logging.getLogger(__name__)
+
 GRAPH_TIER_ROWS = 8
+SAVE_SECONDS = 30
 
 
-def _batch(worker: "HybridSparkWorker", size: int, context: int) -> ScheduleBatch:
-    runner = worker.model_runner
-    batch = ScheduleBatch.init_new(
-        reqs=[Req(str(i), "", array("q", [0]), SamplingParams(temperature=0)) for i in range(size)],
-        req_to_token_pool=runner.req_to_token_pool,
-        token_to_kv_pool_allocator=runner.token_to_kv_pool_allocator,
-        tree_cache=None,
-        model_config=runner.model_config,
-        enable_overlap=True,
-        spec_algorithm=runner.spec_algorithm,
-    )
-    zeros = torch.zeros(size, dtype=torch.int64, device=worker.device)
-    batch.forward_mode = ForwardMode.DECODE
-    batch.req_pool_indices, batch.seq_lens = (zeros + 1).cumsum(0), zeros + context
-    batch.sampling_info = SamplingBatchInfo.from_schedule_batch(
-        batch, runner.model_config.vocab_size
-    )
-    batch.spec_info = make_next_draft_input(bonus_tokens=zeros, new_seq_lens=batch.seq_lens)
-    batch.spec_info.nxt_kv_lens_cpu = torch.full((size,), context + worker.width)
-    batch.spec_info.nxt_kv_lens_sum = size * (context + worker.width)
-    return batch
+class _HostEvent:
+    """A CPU's work is done when its launch returns."""
+
+    def record(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def synchronize(self) -> None:
+        """There is nothing to wait for."""
+
+    def elapsed_time(self, end: "_HostEvent") -> float:
+        return 1e3 * (end.seconds - self.seconds)
+
+
+class Stopwatch:
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._last_end: Any = None
+        self._under_way: deque[tuple[Load, Any, Any]] = deque()
+
+    def interrupt(self) -> None:
+        self._last_end = None
+
+    def lap(self, load: Load) -> tuple[Load, float] | None:
+        """Marks the end of this step. Gives the step two before, which has ended, and its time."""
+        end = _HostEvent() if self._device == "cpu" else torch.cuda.Event(enable_timing=True)
+        end.record()
+        self._under_way.append((load, self._last_end, end))
+        self._last_end = end
+        if len(self._under_way) <= LAG:
+            return None
+        load, start, end = self._under_way.popleft()
+        if start is None:
+            return None
+        end.synchronize()
+        return load, start.elapsed_time(end)
 
 
 class StepCosts:
-    """Keeps the policy's curve. Made at the end of start-up, on the stream that steps run on."""
+    """Made at the end of start-up, on the stream that steps run on."""
 
     def __init__(self, worker: "HybridSparkWorker") -> None:
-        curve = options_of(worker.server_args).cost_curve or time_steps(worker)
-        if worker.verifies_in_graphs:
-            curve = msgspec.structs.replace(curve, tier_tokens=GRAPH_TIER_ROWS)
-        worker.policy.curve = curve
+        self._policy, self._ranks = worker.policy, get_parallel().tp_group
+        self._stopwatch, self._leads = Stopwatch(worker.device), self._ranks.rank_in_group == 0
+        self._window: list[tuple[Load, float]] = []
+        self._learner, self._saved_at = None, -math.inf
+        tier_tokens = GRAPH_TIER_ROWS if worker.verifies_in_graphs else 1
+        if given := options_of(worker.server_args).cost_curve:
+            tier_tokens = GRAPH_TIER_ROWS if worker.verifies_in_graphs else given.tier_tokens
+        curve = given or self._first_curve(worker, tier_tokens)
+        self._policy.curve = curve = msgspec.structs.replace(curve, tier_tokens=tier_tokens)
+        if not given:
+            self._learner = Learner(curve)
+
+    def _first_curve(self, worker: "HybridSparkWorker", tier_tokens: int) -> CostCurve:
+        """From the cache, else from DSpark's table, else measured."""
+        table, start = _table(), time.perf_counter()
+        self._cache = CurveCache(setup_of(worker, table))
+        if curve := self._ranks.broadcast_object(self._leads and self._cache.load(), src=0):
+            origin = "read from"
+        else:
+            routed = experts_of(worker.model_runner.model_config.hf_config)
+            experts = typical_experts(*routed) if routed else None
+            if table:
+                curve = msgspec.structs.replace(table, experts=experts, tier_tokens=tier_tokens)
+                origin = "taken from DSpark's table, and kept in"
+            else:
+                curve = probes.measure(worker, tier_tokens, experts)
+                curve = self._ranks.broadcast_object(curve, src=0)
+                origin = f"measured in {time.perf_counter() - start:.1f} s, and kept in"
+            if self._leads:
+                self._cache.save(curve)
+        if self._leads:
+            logger.info("HYBRID_SPARK: the cost curve was %s %s", origin, self._cache.path)
+        return msgspec.structs.replace(curve, measured_on={})
 
     def note_prefill(self) -> None:
-        """A prefill is about to run."""
-
-    def before_step(self, batch: ScheduleBatch) -> None:
-        """A decode step is about to be planned."""
+        """A prefill is about to run. So is one after every idle spell."""
+        self._stopwatch.interrupt()
 
     def after_step(self, plan: Plan) -> None:
-        """All of its device work has been launched."""
+        """All of its device work has been launched. What happens here follows from the order of
+        the steps alone, so the ranks meet."""
+        if self._learner is None:
+            return
+        if timed := self._stopwatch.lap(plan.load):
+            load, ms = timed  # of the very step whose results the policy has just taken in
+            self._window.append((load._replace(filled=self._policy.filled), ms))
+        if len(self._window) == WINDOW:
+            window, self._window = self._window, []
+            curve = self._learner.refine(window) if self._leads else None
+            self._policy.curve = self._ranks.broadcast_object(curve, src=0)
+            if curve and time.monotonic() > self._saved_at + SAVE_SECONDS:
+                self._saved_at = time.monotonic()
+                Thread(target=self._cache.save, args=[curve], daemon=True).start()
 
 
-def time_steps(worker: "HybridSparkWorker") -> CostCurve:
-    """Rank 0's curve, on every rank."""
-    policy, device = worker.policy, torch.device(worker.device)
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()  # the pools were filled on another stream
-    shape, most_requests = policy.shape, worker.model_runner.max_running_requests
-    context = min(CONTEXT, shape.context // 2)
-    # On a GPU the host prepares a step while the last one runs, so a few go back to back.
-    steps, widest = (1, CPU_ROWS) if device.type == "cpu" else (GPU_STEPS, shape.row_cap)
-
-    def time_step(requests: int, tier: int) -> float:
-        batches = [_batch(worker, requests, context) for _ in range(steps)]
-        rows = range(1, requests + 1)
-        for row in rows:
-            policy.admit(row, [0] * context, batches[0].spec_info.bonus_tokens[0], shape.context)
-        synchronize()
-        start = time.perf_counter()
-        for batch in batches:
-            worker.step(policy.plan(rows, tier), batch)
-        synchronize()
-        return 1e3 * (time.perf_counter() - start) / steps
-
-    tiers = worker.tiers if worker.verifies_in_graphs else np.arange(1, shape.row_cap + 1)
-    curve = measure_curve(time_step, tiers[tiers <= widest], worker.width, most_requests)
-    return get_parallel().tp_group.broadcast_object(curve, src=0)
+def _table() -> CostCurve | None:
+    path = get_spec().speculative_dspark_sps_table_path
+    try:
+        return curve_of_table(load_sps_table_from_path(path)) if path else None
+    except (OSError, ValueError) as error:
+        raise LaunchError(
+            f"cannot use the SPS table {path} ({error})",
+            "mend it, or drop --speculative-dspark-sps-table-path to have steps timed at start-up",
+        ) from error

@@ -146,7 +146,6 @@ class HybridSparkWorker(DraftingWorker):
     def _forward_decode(
         self, batch: ScheduleBatch, on_publish: Publish, grammar_barrier: Callable[[], None] | None
     ) -> GenerationBatchResult:
-        self.costs.before_step(batch)
         rows = [req.kv.req_pool_idx for req in batch.reqs]
         self.policy.narrow(rows, reserve.take_widths(batch.reqs))
         plan = self.policy.plan(rows)

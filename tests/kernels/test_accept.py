@@ -19,7 +19,7 @@ def accept(history, rows, tokens, verdicts, graft=0, match=0, padding=0):
     """Each request is granted a token less than it has verdicts."""
     sizes, tokens = ints([len(own) for own in verdicts]), torch.tensor(tokens)
     chains = Chains(
-        tokens, *[tokens.float()] * 3, *(ints([n] * len(rows)) for n in (graft, 40, match))
+        tokens, *[tokens.float()] * 3, *(ints([n] * len(rows)) for n in (graft, 40, match, 0))
     )
     slots = Slots(sizes - 1, sizes.cumsum(0).int() - sizes)
     packed = torch.tensor([token for own in verdicts for token in own] + [1] * padding)

@@ -3,28 +3,30 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hspark_kernels.choose import choose_torch, choose_triton
+from hspark_kernels.choose import Costs, choose_torch, choose_triton
 from hspark_kernels.lookup import Candidates
 from hspark_kernels.price import Prices
 from support.kernels import ROUNDING, both, random_step
 
 
-def choose(candidates, prices, greedy, price, overhead=0, per_token=0):
+def choose(candidates, prices, greedy, price, overhead=0, per_token=0, slots=None, **costs):
     """Request i has 1000 x i tokens of context."""
-    rows, costs = torch.arange(len(greedy)), torch.tensor([price, overhead, per_token]).float()
+    slots = slots or [1] * prices.survival.shape[2]
+    costs = torch.tensor([*Costs(price, overhead, per_token, **costs), *slots]).float()
+    rows = torch.arange(len(greedy))
     inputs = candidates, prices, greedy, 1000 * rows.int(), rows, costs
     return both(choose_triton, choose_torch, *inputs, **ROUNDING)
 
 
-def choose_among(survival, greedy, *costs, match=0):
+def choose_among(survival, greedy, *costs, match=0, **more):
     survival = torch.tensor(survival)
     facts = [torch.tensor(match).int().reshape(-1, 1).expand(survival.shape[:2]).contiguous()] * 5
     candidates, prices = Candidates(survival.long(), *facts), Prices(survival, survival.int())
-    return choose(candidates, prices, torch.tensor([greedy] * len(survival)), *costs)
+    return choose(candidates, prices, torch.tensor([greedy] * len(survival)), *costs, **more)
 
 
-def graft(survival, greedy, price):
-    return choose_among([survival], greedy, price).graft.item()
+def graft(survival, greedy, price, **more):
+    return choose_among([survival], greedy, price, **more).graft.item()
 
 
 @given(
@@ -33,10 +35,12 @@ def graft(survival, greedy, price):
     st.sampled_from([8, 9, 127]),
     st.sampled_from([0.0, 0.05, 0.4, 1.0]),
     st.sampled_from([0, 15, 700]),
+    st.sampled_from([0, 9]),
 )
-def test_the_chosen_candidate_is_passed_on_whole(seed, gamma, chain, price, overhead):
+def test_the_chosen_candidate_is_passed_on_whole(seed, gamma, chain, price, overhead, experts):
     candidates, _, greedy, prices = random_step(seed, 4, gamma, chain)
-    chains = choose(candidates, prices, greedy, price, overhead, overhead / 1e4)
+    slots = [1 + experts / (1 + depth) for depth in range(chain)]
+    chains = choose(candidates, prices, greedy, price, overhead, overhead / 1e4, slots)
     assert (chains.bid.diff() <= 0).all()
     for i, j in enumerate(chains.graft.tolist()):
         assert chains.tokens[i].equal(candidates.tokens[i, j])
@@ -84,3 +88,32 @@ def test_a_sampled_tokens_bid_ignores_the_match_that_follows_it(greedy, same):
     chains = choose_among([[[0, 0], [0.9, 0.8]]] * 2, greedy, 1, 20, match=[2, 200])
     assert chains.graft.tolist() == [1, 1]
     assert (chains.bid[0, 0] == chains.bid[1, 0]) == same
+
+
+def test_the_lookups_own_savings_come_beside_the_chains():
+    asks = choose_among([[[0.25, 0.125], [0.9, 0.5]]], True, 0.1).asks[0]
+    assert (asks / (1 - asks)).flatten().tolist() == pytest.approx([0.9, 0.5, 0.25, 0.125])
+
+
+def test_a_token_is_worth_more_where_steps_gain_less():
+    weak, strong = (choose_among([[[0.5, 0.4], [0, 0]]], True, 1, 20, novel_run=n) for n in (1, 4))
+    assert (weak.bid > strong.bid).all()
+
+
+def test_of_two_tokens_as_likely_the_deeper_one_bids_more_where_experts_cost():
+    survival = [[[0] * 3] * 3 + [chain] for chain in ([1, 1, 0.5], [0.5, 0, 0])]
+    dense, sparse = (choose_among(survival, True, 1, 20, slots=s).bid for s in (None, [4, 3, 2]))
+    assert dense[0, 2] == dense[1, 0]
+    assert sparse[0, 2] > sparse[1, 0]
+
+
+def test_a_token_that_saves_less_than_its_experts_take_ends_the_chains_bids():
+    bid = choose_among([[[0.9, 0.6, 0.6], [0] * 3]], True, 1, slots=[4, 4, 1]).bid[0]
+    assert (bid > 0).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("greedy", [True, False])
+def test_a_long_copy_wins_where_deep_slots_are_cheap(greedy):
+    survival = [[0.5, 0.4, 0.4, 0.4], [0.9, 0, 0, 0]]
+    assert graft(survival, greedy, 0.45) == 1
+    assert graft(survival, greedy, 0.1, slots=[4.5, 1, 1, 1]) == 0

@@ -13,7 +13,7 @@ from support.kernels import both, random_model, random_step
 
 def step_of(tokens, survival, profile, verdicts, gained, ungranted=0):
     unread = torch.zeros_like(gained)
-    chains = Chains(tokens, survival, profile, survival, unread, unread, unread)
+    chains = Chains(tokens, survival, profile, survival, *[unread] * 4)
     return chains, gained - ungranted, Gains(F.pad(verdicts, (0, 1)), gained, unread)
 
 

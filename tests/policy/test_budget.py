@@ -1,11 +1,14 @@
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_hspark.cost.curve import CostCurve
-from sglang_hspark.policy.budget import costs_of, tier_and_price
-from sglang_hspark.policy.forecast import KEPT, SAVINGS, Forecast, demand_of
+from sglang_hspark.cost.curve import CostCurve, Load
+from sglang_hspark.policy.budget import best_budget, rates_of, slot_costs
+from sglang_hspark.policy.forecast import CHAIN, KEPT, SAVINGS, Forecast, demand_of
+from support.traces import MOE
 
 ROOMY = np.array([999])
 CURVE = CostCurve(base_ms=10, verify_tokens=[0, 100], verify_ms=[0, 100], tier_tokens=2)
@@ -18,6 +21,10 @@ def demand(savings):
 
 def scenarios(*batches):
     return np.array([demand(savings).sum(axis=0) for savings in batches], np.float32)
+
+
+def tier_and_price(guess, curve, batch, context, row_cap, row_ms, most_ms=math.inf):
+    return best_budget(guess, curve, Load(row_cap, batch, context), row_ms, most_ms)[:2]
 
 
 def test_demand_counts_the_tokens_that_save_so_much():
@@ -48,18 +55,48 @@ def test_a_tier_holds_every_anchor_and_no_more_than_it_may(batch, chain, row_cap
 
 
 def test_a_requests_overhead_is_its_share_of_the_step():
-    assert costs_of(CURVE, 2, 100) == pytest.approx((1, 5, 0))
+    assert rates_of(CURVE, 2, 0, 100, True) == pytest.approx((1, 5, 0, 1))
     flat = CostCurve(base_ms=10, verify_tokens=[0, 100], verify_ms=[0, 0])
-    assert costs_of(flat, 2, 1).overhead == pytest.approx(1999)
+    assert rates_of(flat, 2, 0, 1, True).overhead == pytest.approx(1999)
+
+
+@pytest.mark.parametrize(("most_ms", "tier"), [(math.inf, 22), (17, 6), (16, 6), (1, 4)])
+@pytest.mark.parametrize("row_ms", [None, 1])
+def test_a_bound_on_the_step_cuts_drafts_and_never_anchors(most_ms, tier, row_ms):
+    guess = scenarios([[4 if row_ms else 1] * 19, [0] * 19, [0] * 19])
+    assert tier_and_price(guess, CURVE, 3, 0, 100, row_ms, most_ms)[0] == tier
+
+
+@given(st.integers(1, 300))
+def test_without_graphs_a_batch_with_no_drafts_runs_a_row_each(batch):
+    curve = CostCurve(base_ms=10, verify_tokens=[0, 100], verify_ms=[0, 100], tier_tokens=1)
+    assert tier_and_price(scenarios([[0]]), curve, batch, 0, 999, 1)[0] == batch
+
+
+def test_experts_make_a_deep_slot_cheap_until_the_batch_has_woken_them_all():
+    def costs(curve, batch):
+        rates = rates_of(curve, batch, 0, 8192, True)
+        return slot_costs(curve, rates, Load(8 * batch, batch, 0), 255)
+
+    alone, crowded = costs(MOE, 1), costs(MOE, 128)
+    assert (np.diff(alone) <= 0).all()
+    assert alone[0] > 2 * alone[15] > 4 * alone[254] > 0
+    assert crowded[0] == crowded[254]
+    assert set(costs(CURVE, 1)) == {1}
+
+
+def guess_for(forecast, rows, overhead):
+    cases = forecast.cases_of(rows, overhead)
+    return forecast.guess(rows, cases, overhead, ROOMY)[:, CHAIN], cases
 
 
 def copying_request(forecast, row, then, overhead=20):
     """Its guess once it is deep in a copy, before it asks for `then` tokens."""
     rows = np.array([row])
     forecast.admit(row)
-    forecast.follow(rows, demand([[2] * 3]), np.array([200]), np.array([True]))
-    guess, cases = forecast.guess(rows, overhead, ROOMY)
-    forecast.observe(cases, demand([[2] * then]), ROOMY)
+    forecast.follow(rows, demand([[[2] * 3] * 2]), np.array([200]), np.array([True]))
+    guess, cases = guess_for(forecast, rows, overhead)
+    forecast.observe(cases, demand([[[2] * then] * 2]), ROOMY)
     return set(guess[:, 0].tolist())
 
 
@@ -70,7 +107,7 @@ def test_the_forecast_is_what_followed_the_same_situation():
     assert copying_request(forecast, 0, then=9) == {50, 9}
     assert copying_request(forecast, 0, then=1, overhead=700) == {127}
     forecast.admit(2)
-    assert set(forecast.guess(np.array([2]), 20, ROOMY)[0][:, 0]) == {7}
+    assert set(guess_for(forecast, np.array([2]), 20)[0][:, 0]) == {7}
     for _ in range(KEPT):
         seen = copying_request(forecast, 0, then=9)
     assert seen == {9}

@@ -1,10 +1,17 @@
 import json
 
+import msgspec
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sglang.srt.speculative.dspark_components.dspark_sps import SpsAdditiveCostTable, SpsCostTable
 
-from sglang_hspark.cost.curve import CostCurve
-from sglang_hspark.cost.measure import measure_curve
+from sglang_hspark.cost.curve import CostCurve, Load
+from sglang_hspark.cost.routing import typical_experts
+from sglang_hspark.cost.sps import curve_of_table
+from sglang_hspark.cost.terms import stacked, terms_of, weighted, weights_of
+from support.traces import H100, MOE
 
 # The first file format. Every later release must open it whole.
 STORED = {
@@ -15,6 +22,16 @@ STORED = {
     "verify_ms": [0.0, 1.0, 3.0],
     "tier_tokens": 16,
     "prefill_token_ms": 0.015,
+}
+EXPERTS = {"ms": 10, "tokens": [1, 4], "together": [2, 5], "apart": [2, 6.5]}
+SECOND = STORED | {
+    "version": 2,
+    "per_row_context_token_ms": 0.0001,
+    "draft_requests": [1, 3],
+    "draft_ms": [2, 3],
+    "draft_per_context_token_ms": 0.002,
+    "experts": EXPERTS,
+    "measured_on": {"model": "any"},
 }
 
 
@@ -49,23 +66,62 @@ def test_a_bad_curve_is_refused_with_the_cause(tmp_path, change, cause):
         load(tmp_path, json.dumps(STORED | change))
 
 
-TIERS = np.arange(1, 257)
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 3}, "version is 3"),
+        ({"draft_ms": [1]}, "draft_requests and draft_ms need"),
+        ({"draft_ms": [], "draft_requests": []}, "draft_requests and draft_ms need"),
+        ({"experts": EXPERTS | {"tokens": [2, 4]}}, "start at 1"),
+        ({"experts": EXPERTS | {"together": [2, 7]}}, "must not pass apart"),
+        ({"experts": EXPERTS | {"apart": [2, 1]}}, "apart must not fall"),
+    ],
+)
+def test_bad_fields_of_the_second_format_are_refused(tmp_path, change, cause):
+    with pytest.raises(ValueError, match=cause):
+        load(tmp_path, json.dumps(SECOND | change))
 
 
-@pytest.mark.parametrize("width", [8, 128])
-def test_measuring_recovers_the_cost_through_a_stall(width):
-    stalls = iter([900, 0, 0, 0, 0, 0, 0, 1000] + [0] * 99)
-    curve = measure_curve(lambda n, tier: 20 + 2 * n + tier / 2 + next(stalls), TIERS, width, 48)
-    assert curve.step_ms(np.array([8, 100, 1000]), 5, 0) == pytest.approx([34, 80, 530])
+def test_the_second_format_by_hand(tmp_path):
+    curve = load(tmp_path, json.dumps(SECOND))
+    dense = 5 + 0.5 * 2 + 0.001 * 1000 + 0.04 + 0.0001 * 4 * 500
+    # A chain of 2 wakes 3 experts, as 5 / 3 strangers would; two such chains wake 5.5.
+    assert curve.step_ms(4, 2, 1000, drafts=False) == pytest.approx(dense + 5.5 * 10)
+    assert curve.step_ms(4, 2, 1000) == pytest.approx(dense + 5.5 * 10 + 2.5 + 0.002 * 1000)
+    # One anchor each, and the empty rows as a third token.
+    assert curve.charged_ms(Load(4, 2, 1000, False), np.array([1, 1])) == pytest.approx(dense + 50)
 
 
-@pytest.mark.parametrize(("width", "most"), [(3, 1), (8, 1), (8, 2), (128, 1), (256, 48)])
-def test_measuring_times_only_steps_that_can_occur(width, most):
-    def time_step(requests, tier):
-        assert requests <= min(most, tier)
-        assert tier <= requests * width
-        return 10 + tier
+def test_a_curve_in_rows_alone_agrees_where_it_was_profiled():
+    requests = np.array([1, 2, 8, 64, 500])
+    blind = MOE.in_rows_alone(8)
+    assert blind.step_ms(8 * requests, requests, 0) == pytest.approx(
+        MOE.step_ms(8 * requests, requests, 0)
+    )
+    assert MOE.step_ms(8, 1, 0) < blind.step_ms(8, 8, 0) < MOE.step_ms(8, 8, 0)
 
-    assert measure_curve(time_step, TIERS, width, most).step_ms(
-        np.array([20]), 1, 0
-    ) == pytest.approx(30)
+
+@given(st.integers(1, 300), st.integers(0, 5000), st.integers(0, 10**6), st.booleans())
+def test_terms_and_weights_give_the_curves_own_times(requests, slots, context, drafts):
+    step = Load(requests + slots, requests, context, drafts)
+    for curve in (msgspec.convert(SECOND, CostCurve), H100, MOE):
+        weights, ms = weights_of(curve), curve.step_ms(*step)
+        assert terms_of(curve, stacked([step])) @ weights == pytest.approx(ms)
+        assert weighted(curve, 2 * weights).step_ms(*step) == pytest.approx(2 * ms, rel=1e-3)
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(2, 1), (8, 2), (32, 8), (128, 8), (512, 10)])
+def test_a_chain_wakes_fewer_experts_than_as_many_requests(experts, top_k):
+    model = typical_experts(experts, top_k)
+    assert top_k == model.touched(1, 1) < model.touched(4, 1) < model.touched(4, 4) <= experts
+
+
+def test_dsparks_tables_become_curves():
+    speeds = SpsCostTable([8, 64, 128, 256], [200, 100, 125, 50], 512)
+    assert curve_of_table(speeds).step_ms(np.array([8, 64, 192]), 4, 0) == pytest.approx([5, 8, 14])
+    parts = SpsAdditiveCostTable(0.004, [1, 11], [0.001, 0.002], [8, 108], [0, 0.01])
+    seconds = parts.step_time(num_reqs=6, budget=52)
+    assert curve_of_table(parts).step_ms(58, 6, 0) == pytest.approx(1e3 * seconds)
+    assert curve_of_table(SpsCostTable([1], [1], 512)) is None
+    with pytest.raises(ValueError, match="above 0"):
+        curve_of_table(SpsCostTable([1, 2], [1, 0], 512))

@@ -13,7 +13,20 @@ from sglang_hspark.replay.replay import Totals, shape_for, steps
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHIPPED_TRACES, H100_FILE = EXAMPLES / "traces.jsonl.gz", EXAMPLES / "h100-qwen3-4b.json"
-H100 = CostCurve.load(H100_FILE)
+MOE_FILE = EXAMPLES / "h100-qwen3-30b-a3b.json"
+H100, MOE = CostCurve.load(H100_FILE), CostCurve.load(MOE_FILE)
+# Like a small model's on two cores.
+CPU = CostCurve(
+    base_ms=22,
+    per_request_ms=1,
+    per_context_token_ms=0.003,
+    per_row_context_token_ms=0.0003,
+    verify_tokens=[0, 8, 256],
+    verify_ms=[0, 4, 300],
+    draft_requests=[1, 16],
+    draft_ms=[8, 60],
+    tier_tokens=1,
+)
 
 
 def trace_of(prompt, output, skill=0.8, seed=0, gamma=7):

@@ -6,6 +6,12 @@ from sglang_hspark.drafters import SMALL_MODEL
 from sglang_hspark.policy.settings import IDEAS, LONGEST_CHAIN, SETTINGS
 
 
+def milliseconds(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"{text} is not above 0")
+    return float(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Run the server's policy on traces, and report its speed under a cost curve.
 
@@ -20,10 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several("--cost-curve", "JSON file of step costs", type=path, metavar="FILE", required=True)
     several("--max-chain", "default: the policy's", type=between(2, LONGEST_CHAIN), metavar="N")
     several(
+        "--max-step-ms",
+        "cut drafts so that a step takes no longer; inf for no bound (default: the policy's)",
+        type=milliseconds,
+        metavar="MS",
+    )
+    several(
         "--without",
         f"turn off one of hspark's ideas at a time: {', '.join(IDEAS)}; or nothing",
         choices=[*IDEAS, "nothing"],
         metavar="IDEA",
+    )
+    parser.add_argument(
+        "--mix", action="store_true", help="serve the files together, a request of each in turn"
     )
     parser.add_argument("--calibration", type=path, metavar="FILE", help="default: the shipped one")
     parser.add_argument(

@@ -1,0 +1,35 @@
+"""A curve from one of DSpark's tables of steps per second."""
+
+from typing import Any
+
+import numpy as np
+
+from sglang_hspark.cost.curve import VERSION, CostCurve
+
+
+def curve_of_table(table: Any) -> CostCurve | None:
+    """`table` is SGLang's, of either kind. None if it has a single probe, as SGLang's blank has.
+    Its times include drafting, and have no context term."""
+    per_request = 0.0
+    if hasattr(table, "bias_seconds"):
+        rows, alpha = table.m_probes, 1e3 * np.array(table.alpha_seconds)
+        if len(alpha) > 1:
+            per_request = max(np.polyfit(table.bs_probes, alpha, 1)[0], 0)
+        fixed = (alpha - per_request * np.array(table.bs_probes)).mean()
+        ms = 1e3 * (table.bias_seconds + np.array(table.theta_seconds)) + fixed
+    else:
+        rows, speeds = table.sample_batch_tokens, np.array(table.sample_steps_per_sec)
+        if (speeds <= 0).any():
+            raise ValueError("sample_steps_per_sec must be above 0")
+        ms = 1e3 / speeds
+    if len(rows) < 2:
+        return None
+    # Noise can only add time, so a wider step that ran faster corrects the narrower ones.
+    ms = np.minimum.accumulate(ms[::-1])[::-1].clip(min=1e-3)
+    return CostCurve(
+        version=VERSION,
+        base_ms=float(ms[0]),
+        per_request_ms=float(per_request),
+        verify_tokens=list(rows),
+        verify_ms=(ms - ms[0]).tolist(),
+    )

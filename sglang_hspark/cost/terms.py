@@ -1,0 +1,64 @@
+"""A curve as a sum of terms with weights that are never negative, which is how it is fitted."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import numpy as np
+
+from sglang_hspark.cost.curve import CostCurve, Floats, Load
+
+SCALARS = "base_ms", "per_request_ms", "per_context_token_ms", "per_row_context_token_ms"
+
+
+def stacked(loads: Iterable[Load]) -> Load:
+    return Load(*np.array(list(loads), dtype=np.float64).T)
+
+
+def _ramps(at: Floats, counts: Sequence[int]) -> list[Floats]:
+    """How far `at` is along each stretch between `counts`. The last has no end."""
+    ramps = np.maximum(at - np.array(counts[:-1])[:, None], 0) / np.diff(counts)[:, None]
+    return [*np.minimum(ramps[:-1], 1), ramps[-1]]
+
+
+def terms_of(curve: CostCurve, loads: Load) -> Floats:
+    """[steps, terms]: SCALARS, the stretches of rows, the experts, and the drafter."""
+    tier, requests, context, drafts, filled = loads
+    filled = np.minimum(filled, tier)
+    terms = [np.ones_like(tier), requests, context, filled * context / requests]
+    terms += _ramps(tier, curve.verify_tokens)
+    if curve.experts:
+        terms.append(curve.experts.touched(filled, requests))
+    if curve.draft_ms:
+        terms += [drafts * term for term in (context, 1, *_ramps(requests, curve.draft_requests))]
+    return np.array(terms).T
+
+
+def weights_of(curve: CostCurve) -> Floats:
+    weights = [*(getattr(curve, name) for name in SCALARS), *np.diff(curve.verify_ms)]
+    weights[0] += curve.verify_ms[0]
+    if curve.experts:
+        weights.append(curve.experts.ms)
+    if curve.draft_ms:
+        weights += [curve.draft_per_context_token_ms, *np.diff(curve.draft_ms, prepend=0)]
+    return np.array(weights)
+
+
+def weighted(curve: CostCurve, weights: Floats) -> CostCurve:
+    """The curve with the same points, and these weights."""
+    ends = np.cumsum([len(SCALARS), len(curve.verify_tokens) - 1, bool(curve.experts)])
+    scalars, rows, experts, drafter = np.split(weights, ends)
+    scalars = scalars.clip(min=[1e-3, 0, 0, 0])
+    fields: dict[str, object] = dict(zip(SCALARS, _rounded(scalars), strict=True))
+    fields["verify_ms"] = [0.0, *_rounded(rows.cumsum())]
+    # A prefill is one very wide step.
+    (fields["prefill_token_ms"],) = _rounded(rows[-1:] / np.diff(curve.verify_tokens[-2:]))
+    if curve.experts:
+        fields["experts"] = msgspec.structs.replace(curve.experts, ms=_rounded(experts)[0])
+    if curve.draft_ms:
+        (fields["draft_per_context_token_ms"],) = _rounded(drafter[:1])
+        fields["draft_ms"] = _rounded(drafter[1:].cumsum())
+    return msgspec.structs.replace(curve, **fields)
+
+
+def _rounded(values: Floats) -> list[float]:
+    return [float(f"{value:.5g}") for value in values.tolist()]

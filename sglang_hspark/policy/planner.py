@@ -1,0 +1,133 @@
+"""The host's half of a step: whether DSpark drafts, the tier, and the costs for the device.
+
+It reads no clock, only the curve and results that every rank has, so all ranks plan alike.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hspark_kernels.choose import BREAKS, TYPICAL_RUN, Costs, value_torch
+from sglang_hspark.cost.curve import CostCurve, Load
+from sglang_hspark.policy.budget import Budget, Rates, best_budget, rates_of, slot_costs
+from sglang_hspark.policy.forecast import ALONE, CHAIN, NOVEL, SITUATIONS, Forecast, Ints
+from sglang_hspark.policy.settings import Setting
+
+# The share of time that may be lost to a step with DSpark, which shows whether it pays again, and
+# to one without, which shows what it costs.
+PROBES = {True: 0.01, False: 0.002}
+TRIALS = 8  # DSpark drafts so often in each situation before it is judged there
+BLOCK_ROWS = 8  # a request's rows in DSpark's widest step
+LONGEST_WAIT = 4  # by default a step takes at most so many times as long as DSpark's widest
+NOVEL_STEPS = 256  # about so many steps of novel text are remembered
+USUAL_RUN, LEAST_RUN = Costs(1).novel_run, 0.5
+
+
+class Decision(NamedTuple):
+    load: Load
+    ms: float
+    price: float  # the survival at which a typical token is worth its slot
+    cases: Ints  # how the forecast saw each request
+    costs: NDArray[np.float64]  # for `choose`
+
+
+class Planner:
+    def __init__(self, pool: int, gamma: int, chain: int, row_cap: int, setting: Setting) -> None:
+        self._chain, self._row_cap = chain, row_cap
+        self._setting, self._saves = setting, "savings" in setting.ideas
+        self.forecast = Forecast(pool, gamma, chain, "forecast" in setting.ideas)
+        self.reset()
+
+    def reset(self) -> None:
+        self.forecast.reset()
+        self._tried = np.zeros(self.forecast.cases, np.int64)
+        self._spare_ms = dict.fromkeys(PROBES, 0.0)
+        # Steps of novel text, their rows and their gains: without DSpark, then with it.
+        self._novel = np.zeros((2, 3))
+
+    def decide(self, curve: CostCurve, rows: Ints, room: Ints, most: Load, fixed: bool) -> Decision:
+        """`most` has the step's context and says whether DSpark may draft. If `fixed`, it must
+        draft then, and the step has that very tier."""
+        rates = self._rates(curve, most)
+        overhead = rates.overhead + rates.per_context_token * most.context / most.requests
+        cases, most_ms = self.forecast.cases_of(rows, overhead), self._most_ms(curve, most)
+
+        def budget(demand: NDArray[np.float32], drafts: bool, rates: Rates) -> Budget:
+            row_ms = rates.row_ms if self._saves else None
+            return best_budget(demand, curve, most._replace(drafts=drafts), row_ms, most_ms)
+
+        load = most
+        if most.drafts:
+            demand = self.forecast.guess(rows, cases, overhead, room)
+            best = budget(demand[:, CHAIN], True, rates)
+            if self._may_skip(curve) and not fixed:
+                alone = budget(demand[:, ALONE], False, rates)
+                if not self._drafts(best, alone, cases, most_ms):
+                    load = most._replace(drafts=False)
+                    rates = self._rates(curve, load)
+        if not load.drafts:
+            cases = self.forecast.undrafted(cases)
+            best = budget(self.forecast.guess(rows, cases, overhead, room)[:, CHAIN], False, rates)
+        if not fixed:
+            load = load._replace(tier=best.tier)
+        novel_run = self._novel_run(curve, load, overhead)
+        costs = Costs(best.price, rates.overhead, rates.per_context_token, novel_run, rates[3])
+        slots = slot_costs(curve, rates, load, self._chain) if self._saves else np.ones(self._chain)
+        slot = float(slots[min(TYPICAL_RUN.value, self._chain - 1)])
+        value = value_torch(TYPICAL_RUN.value + novel_run, overhead, max(slot, 1))
+        return Decision(
+            load, best.ms, best.price * slot / value, cases, np.concatenate([costs, slots])
+        )
+
+    def observe(self, cases: Ints, drafted: bool, granted: Ints, gained: Ints) -> None:
+        """What a step gave its requests. A long copy that began in it is no longer novel text."""
+        novel = cases % SITUATIONS == NOVEL
+        steps = int(novel.sum())
+        rows, gains = (np.minimum(each[novel], BLOCK_ROWS).sum() for each in (granted + 1, gained))
+        self._novel[int(drafted)] *= (1 - 1 / NOVEL_STEPS) ** steps
+        self._novel[int(drafted)] += steps, rows, gains
+
+    def _rates(self, curve: CostCurve, load: Load) -> Rates:
+        if not self._saves:
+            return Rates(1.0, 0.0, 0.0, 1.0)
+        return rates_of(curve, load.requests, load.context, self._row_cap, load.drafts)
+
+    def _may_skip(self, curve: CostCurve) -> bool:
+        return bool(curve.draft_ms) and self._saves and "skipping" in self._setting.ideas
+
+    def _drafts(self, drafted: Budget, alone: Budget, cases: Ints, most_ms: float) -> bool:
+        """Both budgets are from steps on which DSpark ran, which show what the lookup alone would
+        have offered. The less a probe would lose, the more often there is one."""
+        if drafted.ms > most_ms:
+            return False
+        earned = drafted.net_ms - alone.net_ms
+        drafts = earned >= 0
+        if 2 * np.count_nonzero(self._tried[cases] < TRIALS) >= len(cases):
+            drafts = True
+        elif self._spare_ms[probe := not drafts] >= abs(earned):
+            self._spare_ms[probe], drafts = 0.0, probe
+        else:
+            self._spare_ms[probe] += PROBES[probe] * alone.ms
+        self._tried += drafts * np.bincount(cases, minlength=len(self._tried))
+        return drafts
+
+    def _most_ms(self, curve: CostCurve, most: Load) -> float:
+        """A request that runs alone keeps no other waiting."""
+        if self._setting.max_step_ms is not None:
+            return self._setting.max_step_ms
+        if most.requests == 1:
+            return math.inf
+        blocks = most.requests * BLOCK_ROWS
+        return LONGEST_WAIT * float(curve.step_ms(blocks, most.requests, most.context))
+
+    def _novel_run(self, curve: CostCurve, load: Load, overhead: float) -> float:
+        """The run at which `choose` values a token as novel text has lately cost. To
+        weigh drafting against not drafting takes that; a rough value is enough to cut a chain."""
+        steps, rows, gains = self._novel[int(load.drafts)].tolist()
+        if steps < TRIALS or not overhead or (load.drafts and not curve.draft_ms):
+            return USUAL_RUN
+        value = max((overhead * steps + rows) / gains, 1.01)
+        share = ((math.sqrt(2 + 3.2 * (value - 1)) - math.sqrt(2)) / 1.6) ** 2
+        return min(max(overhead * BREAKS.value / share, LEAST_RUN), USUAL_RUN)

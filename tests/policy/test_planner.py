@@ -1,0 +1,90 @@
+"""When DSpark drafts, how long a step may take, and what an MoE's curve changes: in replay."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from sglang_hspark.policy.policy import Policy
+from sglang_hspark.policy.settings import DSPARK, HSPARK, PAPER
+from sglang_hspark.replay.replay import Totals, mixed, shape_for, steps
+from support.traces import CPU, H100, MOE, edit, replayed, totals_of, trace_of
+
+ALWAYS = HSPARK._replace(ideas=HSPARK.ideas - {"skipping"})
+
+
+def chats(skill, count=4, tokens=150):
+    """With nothing to copy."""
+    return [trace_of([1, 2], list(range(10, 10 + tokens)), skill, seed) for seed in range(count)]
+
+
+def served(traces, batch, believed, charged, drafter=True):
+    shape, totals = shape_for(traces, batch, 255)._replace(drafter=drafter), Totals()
+    for step in steps(Policy(shape, believed, torch.device("cpu")), traces, charged):
+        totals.add(step)
+    return totals
+
+
+@pytest.mark.parametrize(("batch", "skill"), [(1, 0.1), (1, 0.3), (1, 0.7), (8, 0.3), (8, 0.9)])
+def test_it_is_about_as_fast_as_the_better_of_always_drafting_and_never(batch, skill):
+    traces = chats(skill, count=3 * batch)
+    ours, always = (totals_of(traces, batch, setting, CPU) for setting in (HSPARK, ALWAYS))
+    never = served(traces, batch, CPU, CPU, drafter=False)
+    assert ours.tokens_per_second > 0.96 * max(always.tokens_per_second, never.tokens_per_second)
+
+
+def test_a_step_that_does_not_draft_runs_a_row_a_request_and_is_not_charged_for_the_drafter():
+    later = replayed(chats(0.1, count=5), 5, curve=CPU)[40:]
+    skipped = [step for step in later if not step.plan.drafts]
+    assert 0.8 * len(later) < len(skipped) < len(later)
+    for step in skipped:
+        assert step.plan.tier == len(step.plan.rows)
+        assert step.ms == pytest.approx(CPU.step_ms(*step.plan.load), rel=0.01)
+
+
+def test_probes_find_that_the_drafter_pays_again():
+    drafts = [step.plan.drafts for step in replayed(chats(0.1, 2) + chats(0.9, 12), curve=CPU)]
+    assert np.mean(drafts[50:250]) < 0.2
+    assert np.mean(drafts[-100:]) == 1
+
+
+@pytest.mark.parametrize(("setting", "curve"), [(PAPER, CPU), (DSPARK, CPU), (HSPARK, H100)])
+def test_baselines_and_curves_with_no_drafter_cost_always_draft(setting, curve):
+    assert all(step.plan.drafts for step in replayed(chats(0.05, 1), 1, setting, curve))
+
+
+def test_a_bound_holds_for_every_step_and_can_rule_out_the_drafter():
+    traces = [edit(seed) for seed in range(2)]
+    free, bound, tight = (
+        replayed(traces, 2, HSPARK._replace(max_step_ms=ms), CPU) for ms in (math.inf, 60, 1)
+    )
+    assert max(step.ms for step in free) > 80
+    assert 50 < max(CPU.step_ms(*step.plan.load) for step in bound) <= 60
+    assert all(step.plan.tier == len(step.plan.rows) and not step.plan.drafts for step in tight)
+
+
+def test_by_default_only_a_request_with_company_is_bounded():
+    text = [token * 7 % 2999 for token in range(900)]
+    copies, unbound = [trace_of(text, text)] * 2, HSPARK._replace(max_step_ms=math.inf)
+
+    def widest(batch, setting):
+        return max(step.plan.tier for step in replayed(copies, batch, setting, CPU))
+
+    assert widest(1, HSPARK) == widest(1, unbound) > 200
+    assert widest(2, HSPARK) < widest(2, unbound) / 2
+
+
+def test_each_kind_in_a_mix_has_its_own_waits():
+    text = [token * 7 % 2999 for token in range(900)]
+    queue = mixed([chats(0.5, count=3, tokens=20), [trace_of(text, text)]])
+    assert [len(trace.prompt_ids) for trace in queue] == [2, 900] * 3
+    totals = totals_of(queue, 1, curve=replace(CPU, prefill_token_ms=0))
+    assert totals.p99_gap_ms(0, 2) < 45 < 300 < totals.p99_gap_ms(1, 2)
+
+
+def test_knowing_the_experts_pays_on_edits():
+    edits = [edit(seed) for seed in range(12)]
+    aware, blind = (served(edits, 1, curve, MOE) for curve in (MOE, MOE.in_rows_alone(8)))
+    assert aware.tokens_per_second > blind.tokens_per_second
