@@ -64,7 +64,7 @@ def value_torch(run: Number, overhead: Number, slot: Number) -> Number:
     drafts break at a steady rate and a `slot` costs 1, the best cut gives v - 1 - ln v = rate x
     overhead, and this is within 15% of that root. The rate falls as the `run` grows.
 
-    The `slot` is at least 1: to reach a cheaper one later, a step must pay for the dear ones too."""
+    The `slot` is at least 1: to reach a cheaper one, a later step must pay for dear ones too."""
     share = overhead * BREAKS.value / run
     return slot + (2 * share * slot) ** 0.5 + 0.8 * share
 

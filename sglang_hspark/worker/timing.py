@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 GRAPH_TIER_ROWS = 8
-SAVE_SECONDS = 30
+SAVE_SECONDS = 10
 
 
 class _HostEvent:

@@ -88,8 +88,10 @@ def test_the_second_format_by_hand(tmp_path):
     # A chain of 2 wakes 3 experts, as 5 / 3 strangers would; two such chains wake 5.5.
     assert curve.step_ms(4, 2, 1000, drafts=False) == pytest.approx(dense + 5.5 * 10)
     assert curve.step_ms(4, 2, 1000) == pytest.approx(dense + 5.5 * 10 + 2.5 + 0.002 * 1000)
-    # One anchor each, and the empty rows as a third token.
-    assert curve.charged_ms(Load(4, 2, 1000, False), np.array([1, 1])) == pytest.approx(dense + 50)
+    # One anchor each. The empty rows read no context, and route as a third token.
+    assert curve.charged_ms(Load(4, 2, 1000, False), np.array([1, 1])) == pytest.approx(
+        dense + 49.9
+    )
 
 
 def test_a_curve_in_rows_alone_agrees_where_it_was_profiled():

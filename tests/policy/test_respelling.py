@@ -90,6 +90,7 @@ def test_only_the_end_of_a_long_prompt_is_respelled(tokenizer, monkeypatch):
 
 def test_respellings_that_overflow_their_room_spoil_nothing(tokenizer, monkeypatch):
     monkeypatch.setattr(respelling, "SOURCE_TOKENS", 20)
+    monkeypatch.setattr("sglang_hspark.policy.policy.prediction_room", lambda context: 0)
     prompt = "\x01" * 30  # six characters each in JSON
     trace = answering(tokenizer, '{"a": @@ ' + FILE, prompt)
     policies = []

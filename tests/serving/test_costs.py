@@ -1,0 +1,86 @@
+"""Where a live server's cost curve comes from, and what it then does with it."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoTokenizer, Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+from sglang_hspark.cost.curve import CostCurve
+from support.live import CHEAP_ROWS, FEW_GRAPHS, Reference, live, live_tiny
+from support.tiny import CONTEXT, END, VOCAB
+
+pytestmark = pytest.mark.slow
+
+
+def cached(folder):
+    (path,) = folder.glob("cost-*.json")
+    return path
+
+
+def test_the_curve_is_measured_once_and_again_if_its_file_is_damaged(
+    tiny, tmp_path, reference, prompts
+):
+    def launch():
+        with live_tiny(tmp_path, tiny, HSPARK_CACHE_DIR=str(tmp_path)) as server:
+            before = CostCurve.load(cached(tmp_path))
+            with server.steps() as steps:
+                server.assert_exact(reference, prompts, 150, alone=True)
+        assert not any(step["host_reads"] for step in steps)
+        assert before.draft_ms[-1] > 0
+        assert before.experts is None
+        assert CostCurve.load(cached(tmp_path)) != before
+        return (tmp_path / "server.log").read_text()
+
+    assert "the cost curve was measured" in launch()
+    assert "the cost curve was read from" in launch()
+    cached(tmp_path).write_text('{"base_ms": 1')
+    assert "the cost curve was measured" in launch()
+
+
+def test_two_ranks_start_from_dsparks_table_and_learn_together(tiny, tmp_path, reference, prompts):
+    table = {"sample_batch_tokens": [8, 512], "sample_steps_per_sec": [0.5, 0.25]}
+    (tmp_path / "sps.json").write_text(json.dumps(table | {"max_batch_tokens": 512}))
+    flags = "--tp-size", 2, "--speculative-dspark-sps-table-path", tmp_path / "sps.json"
+    with live_tiny(tmp_path, tiny, *flags, HSPARK_CACHE_DIR=str(tmp_path)) as server:
+        first = CostCurve.load(cached(tmp_path))
+        server.assert_exact(reference, prompts, 150, alone=True)
+    assert (first.base_ms, first.verify_ms) == (2000, [0, 2000])
+    assert CostCurve.load(cached(tmp_path)).base_ms < 2000
+
+
+def test_a_dear_drafter_is_skipped_and_steps_keep_their_bound(tiny, tmp_path, reference, prompts):
+    curve = CHEAP_ROWS | {"verify_ms": [0, 25.6], "draft_requests": [1, 2], "draft_ms": [500, 500]}
+    flags = *FEW_GRAPHS, "--speculative-hspark-max-step-ms", 12
+    options = {"curve": curve, "graphs": True, "HSPARK_CACHE_DIR": str(tmp_path)}
+    with live_tiny(tmp_path, tiny, *flags, **options) as server, server.steps() as steps:
+        server.assert_exact(reference, prompts, 150)
+        sources = server.generate([40], 200)["meta_info"]["hspark_sources"]
+    assert sources["dspark"] == 0 < sources["copy"]
+    assert max(sum(step["rows"]) for step in steps) == 16
+    assert not list(tmp_path.glob("cost-*"))
+
+
+def test_an_moe_gets_an_expert_term_with_no_flag(tiny, tmp_path, prompts):
+    torch.manual_seed(0)
+    config = Qwen3MoeConfig(
+        vocab_size=VOCAB,
+        hidden_size=64,
+        moe_intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts=16,
+        num_experts_per_tok=2,
+        max_position_embeddings=CONTEXT,
+        initializer_range=0.2,
+        eos_token_id=END,
+    )
+    Qwen3MoeForCausalLM(config).save_pretrained(model := tmp_path / "moe")
+    AutoTokenizer.from_pretrained(tiny / "target").save_pretrained(model)
+    flags, env = ("--speculative-algorithm", "HYBRID_SPARK"), {"HSPARK_CACHE_DIR": str(tmp_path)}
+    with live(tmp_path, model, *flags, OMP_NUM_THREADS="1", **env) as server:
+        server.assert_exact(Reference(model), prompts, 80)
+    curve = CostCurve.load(cached(tmp_path))
+    assert curve.experts.together[0] == 2
+    assert not curve.draft_ms
