@@ -52,6 +52,7 @@ class Forecast:
         self._gamma, self._chain, self._learns = gamma, chain, learns
         self._situation = np.zeros(pool, np.int64)
         self._run = np.zeros(pool, np.int64)
+        self.novel_steps = np.zeros(pool, np.int64)  # a request's latest, in a row
         self._seen = np.zeros(self.cases, np.int64)
         # A ring for each case, then each pool row's last demand.
         self._rings = self.cases * KEPT
@@ -61,7 +62,7 @@ class Forecast:
         self._seen[:] = 0
 
     def admit(self, row: int) -> None:
-        self._situation[row] = FIRST_STEP
+        self._situation[row], self.novel_steps[row] = FIRST_STEP, 0
 
     def cases_of(self, rows: Ints, overhead: float) -> Ints:
         """Once a step: each request's case, if DSpark drafts."""
@@ -109,3 +110,4 @@ class Forecast:
             longer < 0, NOVEL, np.where(unbroken, COPYING + longer, BROKEN)
         )
         self._demands[self._rings + rows], self._run[rows] = demand, run
+        self.novel_steps[rows] = (self.novel_steps[rows] + 1) * (longer < 0)

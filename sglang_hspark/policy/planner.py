@@ -20,7 +20,7 @@ from sglang_hspark.policy.settings import Setting
 PROBES = {True: 0.01, False: 0.002}
 TRIALS = 8  # DSpark drafts so often in each situation before it is judged there
 BLOCK_ROWS = 8  # a request's rows in DSpark's widest step
-LONGEST_WAIT = 4  # by default a step takes at most so many times as long as DSpark's widest
+WRITING_STEPS = 8  # a request that has copied nothing long for so many is writing new text
 NOVEL_STEPS = 256  # about so many steps of novel text are remembered
 USUAL_RUN, LEAST_RUN = Costs(1).novel_run, 0.5
 
@@ -52,7 +52,7 @@ class Planner:
         draft then, and the step has that very tier."""
         rates = self._rates(curve, most)
         overhead = rates.overhead + rates.per_context_token * most.context / most.requests
-        cases, most_ms = self.forecast.cases_of(rows, overhead), self._most_ms(curve, most)
+        cases, most_ms = self.forecast.cases_of(rows, overhead), self._most_ms(curve, rows, most)
 
         def budget(demand: NDArray[np.float32], drafts: bool, rates: Rates) -> Budget:
             row_ms = rates.row_ms if self._saves else None
@@ -113,14 +113,16 @@ class Planner:
         self._tried += drafts * np.bincount(cases, minlength=len(self._tried))
         return drafts
 
-    def _most_ms(self, curve: CostCurve, most: Load) -> float:
-        """A request that runs alone keeps no other waiting."""
+    def _most_ms(self, curve: CostCurve, rows: Ints, most: Load) -> float:
+        """Wide steps keep only those waiting who write new text. Where they are half the batch or
+        more, a step may take twice as long as DSpark's widest; where a quarter, four times."""
         if self._setting.max_step_ms is not None:
             return self._setting.max_step_ms
-        if most.requests == 1:
+        writers = np.count_nonzero(self.forecast.novel_steps[rows] >= WRITING_STEPS)
+        if writers == 0 or len(rows) == 1:
             return math.inf
-        blocks = most.requests * BLOCK_ROWS
-        return LONGEST_WAIT * float(curve.step_ms(blocks, most.requests, most.context))
+        widest = curve.step_ms(len(rows) * BLOCK_ROWS, len(rows), most.context)
+        return max(len(rows) / writers, 2) * float(widest)
 
     def _novel_run(self, curve: CostCurve, load: Load, overhead: float) -> float:
         """The run at which `choose` values a token as novel text has lately cost. To

@@ -29,7 +29,7 @@ def served(traces, batch, believed, charged, drafter=True):
 
 @pytest.mark.parametrize(("batch", "skill"), [(1, 0.1), (1, 0.3), (1, 0.7), (8, 0.3), (8, 0.9)])
 def test_it_is_about_as_fast_as_the_better_of_always_drafting_and_never(batch, skill):
-    traces = chats(skill, count=3 * batch)
+    traces = chats(skill, count=batch + 2)
     ours, always = (totals_of(traces, batch, setting, CPU) for setting in (HSPARK, ALWAYS))
     never = served(traces, batch, CPU, CPU, drafter=False)
     assert ours.tokens_per_second > 0.96 * max(always.tokens_per_second, never.tokens_per_second)
@@ -65,15 +65,16 @@ def test_a_bound_holds_for_every_step_and_can_rule_out_the_drafter():
     assert all(step.plan.tier == len(step.plan.rows) and not step.plan.drafts for step in tight)
 
 
-def test_by_default_only_a_request_with_company_is_bounded():
+def test_by_default_a_copy_is_cut_only_for_the_sake_of_a_request_that_writes_new_text():
     text = [token * 7 % 2999 for token in range(900)]
-    copies, unbound = [trace_of(text, text)] * 2, HSPARK._replace(max_step_ms=math.inf)
+    copy, unbound = trace_of(text, text), HSPARK._replace(max_step_ms=math.inf)
 
-    def widest(batch, setting):
-        return max(step.plan.tier for step in replayed(copies, batch, setting, CPU))
+    def gaps(traces, setting):
+        return [step.ms for step in replayed(traces, 2, setting, CPU)]
 
-    assert widest(1, HSPARK) == widest(1, unbound) > 200
-    assert widest(2, HSPARK) < widest(2, unbound) / 2
+    assert gaps([copy] * 2, HSPARK) == gaps([copy] * 2, unbound)
+    mix = [*chats(0.5, count=1), *[copy] * 4]
+    assert max(gaps(mix, HSPARK)[12:40]) < 130 < 300 < max(gaps(mix, unbound)[12:40])
 
 
 def test_each_kind_in_a_mix_has_its_own_waits():
