@@ -30,7 +30,7 @@ Number = TypeVar("Number", Tensor, float)
 # A token below the price may still get one of the tier's spare slots, so it counts for a little.
 ABOVE_PRICE = tl.constexpr(10)
 
-BREAKS = tl.constexpr(0.75)  # a token breaks so often in run + `novel_run` times
+BREAKS = tl.constexpr(0.75)  # a token breaks so often in run + `lead` times
 TYPICAL_RUN = tl.constexpr(8)  # candidates are compared at the value of a token with this run
 
 
@@ -41,7 +41,10 @@ class Costs(NamedTuple):
     price: float
     overhead: float = 0.0  # of a request's step, before it verifies any row
     per_context_token: float = 0.0  # more overhead
-    novel_run: float = 4.0  # about what a step gains on novel text
+    novel_run: float = (
+        4.0  # the least that run + `lead` counts as; about what a step gains on novel text
+    )
+    lead: float = 4.0
     empty_slot: float = 1.0  # what a slot costs with no token in it
 
 
@@ -85,9 +88,9 @@ def choose_torch(
     """`greedy` is bool [batch], and `lengths` the history's. For `costs`, see Costs."""
     survival, overhead = prices.survival, (costs[1] + costs[2] * lengths[rows])[:, None]
     batch, grafts, chain = survival.shape
-    novel_run, empty, slots = costs[3], costs[4], costs[DEPTHS.value :]
+    novel_run, lead, empty, slots = *costs[3:6], costs[DEPTHS.value :]
     typical = value_torch(
-        TYPICAL_RUN.value + novel_run,
+        TYPICAL_RUN.value + lead,
         overhead,
         slots[min(TYPICAL_RUN.value, chain - 1)].clamp(min=1),
     )
@@ -111,7 +114,7 @@ def choose_torch(
     run = (candidates.match.gather(1, pair)[..., None] + position).clamp_(min=0)
     run *= greedy[:, None, None] | (position >= 0)
     slot = slots[run.maximum(offset).clamp_(max=chain - 1)]
-    value = value_torch(run + novel_run, overhead[..., None], slot.clamp(min=1))
+    value = value_torch((run + lead).maximum(novel_run), overhead[..., None], slot.clamp(min=1))
     savings = survival[request[:, None], pair] * value
     savings.masked_fill_(savings < slot - empty, 0)
     bid = (1 - slot / (slot + savings))[:, 0].cummin(-1).values
@@ -134,8 +137,10 @@ def _saving(
     """Of each token in a chain, and its slot's cost."""
     depth = tl.minimum(tl.maximum(run, tl.arange(0, chances.shape[0])), CHAIN - 1)
     slot = tl.load(costs + DEPTHS + depth)
-    saving = chances * _value(run + tl.load(costs + 3), overhead, slot)
-    return tl.where(saving < slot - tl.load(costs + 4), 0.0, saving), slot
+    saving = chances * _value(
+        tl.maximum(run + tl.load(costs + 4), tl.load(costs + 3)), overhead, slot
+    )
+    return tl.where(saving < slot - tl.load(costs + 5), 0.0, saving), slot
 
 
 @triton.jit
@@ -177,7 +182,7 @@ def _choose(
     first, greedy = request * (GAMMA + 1), tl.load(greedies + request)
     overhead = tl.load(costs + 1) + tl.load(costs + 2) * tl.load(lengths + tl.load(rows + request))
     typical_slot = tl.load(costs + DEPTHS + tl.minimum(TYPICAL_RUN, CHAIN - 1))
-    typical = _value(tl.load(costs + 3) + TYPICAL_RUN, overhead, typical_slot)
+    typical = _value(tl.load(costs + 4) + TYPICAL_RUN, overhead, typical_slot)
     grafts, offsets = tl.arange(0, GRAFT_LANES), tl.arange(0, CHAIN_LANES)
     graft, offset = grafts[:, None], offsets[None, :]
     price = tl.load(costs) * tl.load(costs + DEPTHS + tl.minimum(offset, CHAIN - 1)) / typical

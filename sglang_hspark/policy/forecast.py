@@ -75,8 +75,11 @@ class Forecast:
     def undrafted(self, cases: Ints) -> Ints:
         return cases + self.cases // 2
 
-    def guess(self, rows: Ints, cases: Ints, overhead: float, room: Ints) -> NDArray[np.float32]:
-        """The batch's demand [scenarios, 2, savings]. No request asks for more than its `room`."""
+    def guess(
+        self, rows: Ints, cases: Ints, overhead: float, room: Ints, far: bool = False
+    ) -> NDArray[np.float32]:
+        """The batch's demand [scenarios, 2, savings], from the latest demands or from as `far`
+        back as they are kept. No request asks for more than its `room`."""
         copying = cases % SITUATIONS >= COPYING
         scenarios = min(max(DRAWS // len(rows), FEWEST_SCENARIOS), MOST_SCENARIOS)
         seen = self._seen[cases, None]
@@ -84,9 +87,9 @@ class Forecast:
             onward = np.minimum(4 * self._run[unseen, None, None], self._chain)
             onward = onward * (overhead**0.5 / 8 >= SAVINGS)  # about a token's there, at even odds
             self._demands[self._rings + unseen] = self._demands[self._rings + unseen].clip(onward)
-        age = np.arange(len(rows) * scenarios).reshape(len(rows), -1) % np.minimum(
-            seen + (seen == 0), KEPT
-        )
+        age = np.arange(len(rows) * scenarios).reshape(len(rows), -1)
+        stride = (seen.clip(max=KEPT) // age.size).clip(min=1) if far else 1
+        age = age * stride % np.minimum(seen + (seen == 0), KEPT)
         kept = cases[:, None] * KEPT + (seen - 1 - age) % KEPT
         drawn = np.where(seen > 0, kept, self._rings + rows[:, None])
         most = room.clip(min=0).astype(np.float32)[:, None, None, None]

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from hspark_kernels.choose import BREAKS, TYPICAL_RUN, Costs, value_torch
 from sglang_hspark.cost.curve import CostCurve, Load
 from sglang_hspark.policy.budget import Budget, Rates, best_budget, rates_of, slot_costs
-from sglang_hspark.policy.forecast import ALONE, CHAIN, NOVEL, SITUATIONS, Forecast, Ints
+from sglang_hspark.policy.forecast import ALONE, CHAIN, COPYING, NOVEL, SITUATIONS, Forecast, Ints
 from sglang_hspark.policy.settings import Setting
 
 # The share of time that may be lost to a step with DSpark, which shows whether it pays again, and
 # to one without, which shows what it costs.
 PROBES = {True: 0.01, False: 0.002}
-TRIALS = 8  # DSpark drafts so often in each situation before it is judged there
+TRIALS = 4  # steps in which a thing is seen before it is judged
 BLOCK_ROWS = 8  # a request's rows in DSpark's widest step
 WRITING_STEPS = 8  # a request that has copied nothing long for so many is writing new text
 NOVEL_STEPS = 256  # about so many steps of novel text are remembered
@@ -60,9 +60,11 @@ class Planner:
 
         load = most
         if most.drafts:
-            demand = self.forecast.guess(rows, cases, overhead, room)
+            # A short memory would stop drafting after a bad patch, and then stay as it was.
+            weighs = self._may_skip(curve) and not fixed
+            demand = self.forecast.guess(rows, cases, overhead, room, far=weighs)
             best = budget(demand[:, CHAIN], True, rates)
-            if self._may_skip(curve) and not fixed:
+            if weighs:
                 alone = budget(demand[:, ALONE], False, rates)
                 if not self._drafts(best, alone, cases, most_ms):
                     load = most._replace(drafts=False)
@@ -73,10 +75,11 @@ class Planner:
         if not fixed:
             load = load._replace(tier=best.tier)
         novel_run = self._novel_run(curve, load, overhead)
-        costs = Costs(best.price, rates.overhead, rates.per_context_token, novel_run, rates[3])
+        lead = 2 * novel_run - USUAL_RUN  # where drafts are poor, a short match is little better
+        costs = Costs(best.price, *rates[1:3], novel_run, lead, rates.empty_slot)
         slots = slot_costs(curve, rates, load, self._chain) if self._saves else np.ones(self._chain)
         slot = float(slots[min(TYPICAL_RUN.value, self._chain - 1)])
-        value = value_torch(TYPICAL_RUN.value + novel_run, overhead, max(slot, 1))
+        value = value_torch(TYPICAL_RUN.value + lead, overhead, max(slot, 1))
         return Decision(
             load, best.ms, best.price * slot / value, cases, np.concatenate([costs, slots])
         )
@@ -104,7 +107,8 @@ class Planner:
             return False
         earned = drafted.net_ms - alone.net_ms
         drafts = earned >= 0
-        if 2 * np.count_nonzero(self._tried[cases] < TRIALS) >= len(cases):
+        untried = (self._tried[cases] < TRIALS) & (cases % SITUATIONS < COPYING)
+        if 2 * np.count_nonzero(untried) >= len(cases):
             drafts = True
         elif self._spare_ms[probe := not drafts] >= abs(earned):
             self._spare_ms[probe], drafts = 0.0, probe
