@@ -12,11 +12,12 @@ import numpy as np
 
 from sglang_hspark.cost.curve import CostCurve, Floats, Load
 from sglang_hspark.cost.measure import CROWDS, LONG, SHORT, least_squares
-from sglang_hspark.cost.terms import stacked, terms_of, weighted, weights_of
+from sglang_hspark.cost.terms import bends_of, stacked, terms_of, weighted, weights_of
 
 WINDOW = 16  # steps
 KEPT = 0.98  # of the evidence on the shape, from one window to the next
 TRUST = 8  # the curve as it stands is worth at least so many steps
+STIFFNESS = 30  # and its bends so many each. A dip that noise made would draw the tiers to it
 STALL = 2.0  # times the expected time
 MOST_MISS = 0.2  # a step that is off by a larger share pulls no harder on the curve
 FIRM = 1e3  # the weight of a condition that must hold
@@ -67,7 +68,9 @@ class Learner:
         return self.curve
 
     def _trust(self, weights: Floats) -> Floats:
-        return _shares(self._landmarks, weights) * (TRUST / len(self._landmarks)) ** 0.5
+        shares = _shares(self._landmarks, weights) * (TRUST / len(self._landmarks)) ** 0.5
+        ms = self.curve.step_ms(np.array(self.curve.verify_tokens[1:-1]), 1, 0)
+        return np.vstack([shares, STIFFNESS**0.5 * bends_of(self.curve, ms)])
 
     def _believed(self, loads: Sequence[Load], ratios: Floats) -> list[bool]:
         """A very slow step is a stall, unless the last step of its kind was very slow too."""

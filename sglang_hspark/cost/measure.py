@@ -1,7 +1,6 @@
 """A cost curve from a few timed steps."""
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from sglang_hspark.cost.curve import VERSION, CostCurve, Experts, Floats, Load
-from sglang_hspark.cost.terms import SCALARS, stacked, terms_of, weighted
+from sglang_hspark.cost.terms import bends_of, stacked, terms_of, weighted
 
 SHORT, LONG = 64, 2048  # a request's context, in tokens
 CROWDS = (1, 4, 16, 64, 256)  # requests
@@ -75,17 +74,6 @@ def _time(time_step: Callable[[Load], float], limits: Limits) -> dict[Load, list
     return times
 
 
-def _bends(curve: CostCurve, times: dict[Load, float], terms: int) -> Floats:
-    """[inner points, terms]: how far each point lies off the line between its neighbours, as a
-    share of its time. So noise is smoothed, and the experts' term gets the bend that it causes."""
-    widths = np.diff(curve.verify_tokens)
-    bends = np.zeros((len(widths) - 1, terms))
-    for at, (before, after) in enumerate(pairwise(widths)):
-        ms = min(ms for load, ms in times.items() if load.tier >= curve.verify_tokens[at + 1])
-        bends[at, len(SCALARS) + at :][:2] = np.array([after, -before]) / (before + after) / ms
-    return bends
-
-
 def measure_curve(
     time_step: Callable[[Load], float], limits: Limits, experts: Experts | None = None
 ) -> CostCurve:
@@ -110,7 +98,9 @@ def measure_curve(
         experts=experts,
     )
     terms = terms_of(curve, stacked(times)) / np.array(list(times.values()))[:, None]
-    system = np.vstack([terms, noise / USUAL_BEND * _bends(curve, times, terms.shape[1])])
+    # Noise is smoothed, and the experts' term gets the bend that it causes.
+    at_points = [min(ms for load, ms in times.items() if load.tier >= row) for row in rows[1:-1]]
+    system = np.vstack([terms, noise / USUAL_BEND * bends_of(curve, np.array(at_points))])
     curve = weighted(curve, least_squares(system, np.arange(len(system)) < len(terms)))
     return msgspec.structs.replace(curve, tier_tokens=int(limits.tiers[0]))
 

@@ -1,6 +1,7 @@
 """A curve as a sum of terms with weights that are never negative, which is how it is fitted."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -41,6 +42,15 @@ def weights_of(curve: CostCurve) -> Floats:
     if curve.draft_ms:
         weights += [curve.draft_per_context_token_ms, *np.diff(curve.draft_ms, prepend=0)]
     return np.array(weights)
+
+
+def bends_of(curve: CostCurve, ms: Floats) -> Floats:
+    """[inner points of the rows, terms]: times the weights, how far each point lies off the line
+    between its neighbours, as a share of its `ms`."""
+    bends = np.zeros((len(ms), len(weights_of(curve))))
+    for at, (before, after) in enumerate(pairwise(np.diff(curve.verify_tokens))):
+        bends[at, len(SCALARS) + at :][:2] = np.array([after, -before]) / (before + after) / ms[at]
+    return bends
 
 
 def weighted(curve: CostCurve, weights: Floats) -> CostCurve:
