@@ -1,9 +1,10 @@
 """How well the learned cost curve foretells a live server's steps.
 
-    python benchmarks/step_prediction.py examples/requests.jsonl --dtype float32
+    python benchmarks/step_prediction.py --dtype float32
 
 Each step is set against the curve as it stood before it had learned from that step, and against
-the curve from start-up. The server starts with an empty cache. Any other flag goes to it.
+the curve from start-up. The server starts with an empty cache. The requests are the samples of
+`hspark bench`, and any other flag goes to the server.
 """
 
 import argparse
@@ -14,21 +15,20 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import msgspec
 import numpy as np
 from rich.console import Console
 from rich.table import Table
 from transformers import AutoTokenizer
 
+from sglang_hspark.bench.workloads import SAMPLES
 from sglang_hspark.cli.server import Server, serve
 from sglang_hspark.cost.cache import FOLDER_VARIABLE
 from sglang_hspark.drafters import SMALL_MODEL
 from sglang_hspark.options import ALGORITHM
-from sglang_hspark.replay.files import read_lines
-from sglang_hspark.replay.requests import Request
+from sglang_hspark.replay.requests import read_requests
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-parser.add_argument("requests", nargs="+", type=Path)
+parser.add_argument("--requests", nargs="+", type=Path, default=SAMPLES)
 parser.add_argument("--model-path", default=SMALL_MODEL)
 parser.add_argument("--concurrency", nargs="+", type=int, default=[1, 8])
 parser.add_argument("--num-requests", type=int, default=3, help="or the concurrency, if more")
@@ -39,10 +39,11 @@ tokenizer = AutoTokenizer.from_pretrained(args.model_path)
 
 
 def run(server: Server, path: Path, concurrency: int) -> None:
-    requests = list(read_lines(path, msgspec.json.Decoder(Request).decode).values())
+    requests = list(read_requests(path).items())
 
     def ask(at: int) -> None:
-        ids = requests[at % len(requests)].prompt_ids(tokenizer)
+        place, request = requests[at % len(requests)]
+        ids = request.prompt_ids(tokenizer, place)
         sampling = {"temperature": 0, "max_new_tokens": args.max_tokens}
         server.post("/generate", input_ids=ids, sampling_params=sampling)
 

@@ -96,7 +96,9 @@ def test_the_lookups_own_savings_come_beside_the_chains():
 
 
 def test_a_token_is_worth_more_where_steps_gain_less():
-    weak, strong = (choose_among([[[0.5, 0.4], [0, 0]]], True, 1, 20, novel_run=n) for n in (1, 4))
+    weak, strong = (
+        choose_among([[[0.5, 0.4], [0, 0]]], True, 1, 20, novel_run=n, lead=n) for n in (1, 4)
+    )
     assert (weak.bid > strong.bid).all()
 
 

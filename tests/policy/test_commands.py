@@ -15,7 +15,7 @@ from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import Options
 from sglang_hspark.policy.calibration import Calibration, Prior
 from sglang_hspark.replay.files import read_traces
-from support.traces import H100_FILE, edit, totals_of, trace_of
+from support.traces import H100_FILE, MOE_FILE, edit, totals_of, trace_of
 
 # The first file formats. Every later release must open them whole.
 STORED_TRACE = {
@@ -76,6 +76,35 @@ def test_several_values_are_replayed_in_every_combination(hspark):
         *[("hspark", chain, idea) for chain in (7, 31) for idea in (None, "grafts")],
     ]
     assert len({cell["tokens_per_second"] for cell in shown}) == 6
+
+
+def test_mixed_files_report_their_waits_apart_and_a_bound_shortens_them(hspark, tmp_path):
+    (tmp_path / "chat.jsonl").write_text(lines_of(trace_of([1], list(range(10, 60)))))
+    options = "chat.jsonl edits.jsonl --mix --batch-size 1 --max-step-ms inf 5.7 --json"
+    free, bound = json.loads(hspark("replay", *options.split()))
+    assert (free["traces"], free["max_step_ms"]) == (["chat.jsonl", "edits.jsonl"], "inf")
+    assert free["p99_gap_ms"][0] < bound["p99_gap_ms"][1] < free["p99_gap_ms"][1]
+
+
+def test_files_of_different_drafters_do_not_mix(hspark, tmp_path):
+    (tmp_path / "other.jsonl").write_text(lines_of(trace_of([1], [2, 3], gamma=3)))
+    assert "cannot mix other.jsonl" in refusal(
+        hspark, "replay", "edits.jsonl", "other.jsonl", "--mix"
+    )
+
+
+@pytest.mark.parametrize("ms", ["0", "nan", "soon"])
+def test_a_bound_must_be_a_time(hspark, ms, capsys):
+    with pytest.raises(SystemExit):
+        hspark("replay", "edits.jsonl", "--max-step-ms", ms)
+    assert "--max-step-ms" in capsys.readouterr().err
+
+
+def test_knowing_the_experts_matters_only_under_a_curve_that_has_them(hspark):
+    options = "--without nothing experts --json --cost-curve"
+    shown = json.loads(hspark("replay", "edits.jsonl", *options.split(), MOE_FILE))
+    aware, blind, dense, same = (cell["tokens_per_second"] for cell in shown)
+    assert aware != blind < dense == same
 
 
 def test_a_files_name_stays_text_in_the_table_and_the_picture(hspark, tmp_path):

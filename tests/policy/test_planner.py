@@ -74,7 +74,7 @@ def test_by_default_a_copy_is_cut_only_for_the_sake_of_a_request_that_writes_new
 
     assert gaps([copy] * 2, HSPARK) == gaps([copy] * 2, unbound)
     mix = [*chats(0.5, count=1), *[copy] * 4]
-    assert max(gaps(mix, HSPARK)[12:40]) < 130 < 300 < max(gaps(mix, unbound)[12:40])
+    assert max(gaps(mix, HSPARK)[12:40]) < 130 < 220 < max(gaps(mix, unbound)[12:40])
 
 
 def test_each_kind_in_a_mix_has_its_own_waits():

@@ -38,6 +38,16 @@ def test_the_curve_is_measured_once_and_again_if_its_file_is_damaged(
     assert "the cost curve was measured" in launch()
 
 
+@pytest.mark.parametrize(("flags", "graphs"), [("--page-size 16", True), ("--tp-size 2", False)])
+def test_steps_are_timed_in_graphs_and_on_two_ranks(
+    tiny, tmp_path, reference, prompts, flags, graphs
+):
+    options = {"graphs": graphs, "HSPARK_CACHE_DIR": str(tmp_path)}
+    with live_tiny(tmp_path, tiny, *FEW_GRAPHS, *flags.split(), **options) as server:
+        server.assert_exact(reference, prompts, 150)
+    assert CostCurve.load(cached(tmp_path)).tier_tokens == (8 if graphs else 1)
+
+
 def test_two_ranks_start_from_dsparks_table_and_learn_together(tiny, tmp_path, reference, prompts):
     table = {"sample_batch_tokens": [8, 512], "sample_steps_per_sec": [0.5, 0.25]}
     (tmp_path / "sps.json").write_text(json.dumps(table | {"max_batch_tokens": 512}))

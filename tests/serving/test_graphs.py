@@ -28,7 +28,7 @@ def test_a_batch_beyond_the_drafters_graphs_still_verifies_in_one(
     tiny, tmp_path, reference, prompts
 ):
     flags = *FEW_TIERS, "--cuda-graph-bs-decode", 2
-    server = live_tiny(tmp_path, tiny, *flags, "--page-size", 16, graphs=True)
+    server = live_tiny(tmp_path, tiny, *flags, "--page-size", 16, curve=CHEAP_ROWS, graphs=True)
     with server as server, server.steps() as steps:
         server.assert_exact(reference, prompts, 150)
     assert {(len(step["rows"]) > 2, step["graphs"]) for step in steps} == {
