@@ -72,6 +72,11 @@ def value_torch(run: Number, overhead: Number, slot: Number) -> Number:
     return slot + (2 * share * slot) ** 0.5 + 0.8 * share
 
 
+def run_at(value: float, overhead: float) -> float:
+    """The inverse of `value_torch`, for a slot of 1 and a `value` above that."""
+    return overhead * BREAKS.value / (((2 + 3.2 * (value - 1)) ** 0.5 - 2**0.5) / 1.6) ** 2
+
+
 def _worth_torch(survival: Tensor, price: Tensor) -> Tensor:
     levels = level_torch(survival)
     return ((levels - level_torch(price)).clamp(min=0) * ABOVE_PRICE.value + levels).sum(-1)

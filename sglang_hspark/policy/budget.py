@@ -23,6 +23,9 @@ class Rates(NamedTuple):
     per_context_token: float  # more overhead
     empty_slot: float  # the part of a row that no expert takes
 
+    def overhead_at(self, load: Load) -> float:
+        return self.overhead + self.per_context_token * load.context / load.requests
+
 
 class Budget(NamedTuple):
     tier: int

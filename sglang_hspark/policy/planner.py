@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hspark_kernels.choose import BREAKS, TYPICAL_RUN, Costs, value_torch
-from sglang_hspark.cost.curve import CostCurve, Load
+from hspark_kernels.choose import TYPICAL_RUN, Costs, run_at, value_torch
+from sglang_hspark.cost.curve import CostCurve, Floats, Load
 from sglang_hspark.policy.budget import Budget, Rates, best_budget, rates_of, slot_costs
 from sglang_hspark.policy.forecast import ALONE, CHAIN, COPYING, NOVEL, SITUATIONS, Forecast, Ints
 from sglang_hspark.policy.settings import Setting
@@ -28,9 +28,9 @@ USUAL_RUN, LEAST_RUN = Costs(1).novel_run, 0.5
 class Decision(NamedTuple):
     load: Load
     ms: float
-    price: float  # the survival at which a typical token is worth its slot
     cases: Ints  # how the forecast saw each request
-    costs: NDArray[np.float64]  # for `choose`
+    price: float  # the survival at which a typical token is worth its slot
+    costs: Floats  # for `choose`
 
 
 class Planner:
@@ -48,41 +48,42 @@ class Planner:
         self._novel = np.zeros((2, 3))
 
     def decide(self, curve: CostCurve, rows: Ints, room: Ints, most: Load, fixed: bool) -> Decision:
-        """`most` has the step's context and says whether DSpark may draft. If `fixed`, it must
-        draft then, and the step has that very tier."""
-        rates = self._rates(curve, most)
-        overhead = rates.overhead + rates.per_context_token * most.context / most.requests
-        cases, most_ms = self.forecast.cases_of(rows, overhead), self._most_ms(curve, rows, most)
+        """`most` has the step's context and largest tier, and says whether DSpark may draft. If
+        `fixed`, the step is just that."""
+        rates, most_ms = self._rates(curve, most), self._most_ms(curve, rows, most)
+        overhead = rates.overhead_at(most)
+        cases, load = self.forecast.cases_of(rows, overhead), most
 
-        def budget(demand: NDArray[np.float32], drafts: bool, rates: Rates) -> Budget:
+        def budget(demand: NDArray[np.float32], drafts: bool) -> Budget:
             row_ms = rates.row_ms if self._saves else None
             return best_budget(demand, curve, most._replace(drafts=drafts), row_ms, most_ms)
 
-        load = most
         if most.drafts:
-            # A short memory would stop drafting after a bad patch, and then stay as it was.
             weighs = self._may_skip(curve) and not fixed
+            # A short memory would stop drafting after a bad patch, and then stay as it was.
             demand = self.forecast.guess(rows, cases, overhead, room, far=weighs)
-            best = budget(demand[:, CHAIN], True, rates)
-            if weighs:
-                alone = budget(demand[:, ALONE], False, rates)
-                if not self._drafts(best, alone, cases, most_ms):
-                    load = most._replace(drafts=False)
-                    rates = self._rates(curve, load)
+            best = budget(demand[:, CHAIN], True)
+            if weighs and not self._drafts(best, budget(demand[:, ALONE], False), cases, most_ms):
+                load = most._replace(drafts=False)
+                rates = self._rates(curve, load)
         if not load.drafts:
             cases = self.forecast.undrafted(cases)
-            best = budget(self.forecast.guess(rows, cases, overhead, room)[:, CHAIN], False, rates)
-        if not fixed:
-            load = load._replace(tier=best.tier)
+            best = budget(self.forecast.guess(rows, cases, overhead, room)[:, CHAIN], False)
+        load = load if fixed else load._replace(tier=best.tier)
+        return Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
+
+    def _prices(
+        self, curve: CostCurve, load: Load, rates: Rates, price: float
+    ) -> tuple[float, Floats]:
+        """The last two fields of a Decision, where a slot must yield `price` times its cost."""
+        overhead = rates.overhead_at(load)
         novel_run = self._novel_run(curve, load, overhead)
         lead = 2 * novel_run - USUAL_RUN  # where drafts are poor, a short match is little better
-        costs = Costs(best.price, *rates[1:3], novel_run, lead, rates.empty_slot)
+        costs = Costs(price, *rates[1:3], novel_run, lead, rates.empty_slot)
         slots = slot_costs(curve, rates, load, self._chain) if self._saves else np.ones(self._chain)
         slot = float(slots[min(TYPICAL_RUN.value, self._chain - 1)])
         value = value_torch(TYPICAL_RUN.value + lead, overhead, max(slot, 1))
-        return Decision(
-            load, best.ms, best.price * slot / value, cases, np.concatenate([costs, slots])
-        )
+        return price * slot / value, np.concatenate([costs, slots])
 
     def observe(self, cases: Ints, drafted: bool, granted: Ints, gained: Ints) -> None:
         """What a step gave its requests. A long copy that began in it is no longer novel text."""
@@ -129,11 +130,10 @@ class Planner:
         return max(len(rows) / writers, 2) * float(widest)
 
     def _novel_run(self, curve: CostCurve, load: Load, overhead: float) -> float:
-        """The run at which `choose` values a token as novel text has lately cost. To
-        weigh drafting against not drafting takes that; a rough value is enough to cut a chain."""
+        """The run at which `choose` values a token as novel text has lately cost. It takes that to
+        weigh drafting against not drafting; to cut DSpark's chains, a rough value is enough."""
         steps, rows, gains = self._novel[int(load.drafts)].tolist()
         if steps < TRIALS or not overhead or (load.drafts and not curve.draft_ms):
             return USUAL_RUN
         value = max((overhead * steps + rows) / gains, 1.01)
-        share = ((math.sqrt(2 + 3.2 * (value - 1)) - math.sqrt(2)) / 1.6) ** 2
-        return min(max(overhead * BREAKS.value / share, LEAST_RUN), USUAL_RUN)
+        return min(max(run_at(value, overhead), LEAST_RUN), USUAL_RUN)

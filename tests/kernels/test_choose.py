@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hspark_kernels.choose import Costs, choose_torch, choose_triton
+from hspark_kernels.choose import Costs, choose_torch, choose_triton, run_at, value_torch
 from hspark_kernels.lookup import Candidates
 from hspark_kernels.price import Prices
 from support.kernels import ROUNDING, both, random_step
@@ -119,3 +119,8 @@ def test_a_long_copy_wins_where_deep_slots_are_cheap(greedy):
     survival = [[0.5, 0.4, 0.4, 0.4], [0.9, 0, 0, 0]]
     assert graft(survival, greedy, 0.45) == 1
     assert graft(survival, greedy, 0.1, slots=[4.5, 1, 1, 1]) == 0
+
+
+@given(st.floats(0.5, 500), st.floats(0.1, 2000))
+def test_a_value_gives_back_its_run(run, overhead):
+    assert run_at(value_torch(run, overhead, 1.0), overhead) == pytest.approx(run)
