@@ -3,13 +3,17 @@
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from sglang_hspark.cost.curve import VERSION, CostCurve
+from sglang_hspark.cost.curve import VERSION, CostCurve, Experts
+from sglang_hspark.cost.measure import least_squares
+
+PROFILED_ROWS = 8  # a request, at the most
 
 
-def curve_of_table(table: Any) -> CostCurve | None:
+def curve_of_table(table: Any, experts: Experts | None = None) -> CostCurve | None:
     """`table` is SGLang's, of either kind. None if it has a single probe, as SGLang's blank has.
-    Its times include drafting, and have no context term."""
+    Its times include drafting, and have no context term. The bend in them goes to `experts`."""
     per_request = 0.0
     if hasattr(table, "bias_seconds"):
         rows, alpha = table.m_probes, 1e3 * np.array(table.alpha_seconds)
@@ -24,6 +28,12 @@ def curve_of_table(table: Any) -> CostCurve | None:
         ms = 1e3 / speeds
     if len(rows) < 2:
         return None
+    if experts:
+        at = np.maximum(rows, 1)
+        touched = experts.touched(at, np.maximum(at / PROFILED_ROWS, 1))
+        terms = np.array([np.ones(len(at)), at, touched]).T / ms.clip(min=1e-3)[:, None]
+        experts = replace(experts, ms=float(least_squares(terms, np.ones(len(at)))[-1]))
+        ms = ms - experts.ms * touched
     # Noise can only add time, so a wider step that ran faster corrects the narrower ones.
     ms = np.minimum.accumulate(ms[::-1])[::-1].clip(min=1e-3)
     return CostCurve(
@@ -32,4 +42,5 @@ def curve_of_table(table: Any) -> CostCurve | None:
         per_request_ms=float(per_request),
         verify_tokens=list(rows),
         verify_ms=(ms - ms[0]).tolist(),
+        experts=experts,
     )

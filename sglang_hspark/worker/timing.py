@@ -18,7 +18,7 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from sglang.srt.speculative.dspark_components.dspark_sps import load_sps_table_from_path
 
 from sglang_hspark.cost.cache import CurveCache
-from sglang_hspark.cost.curve import CostCurve, Load
+from sglang_hspark.cost.curve import CostCurve, Experts, Load
 from sglang_hspark.cost.learner import WINDOW, Learner
 from sglang_hspark.cost.routing import typical_experts
 from sglang_hspark.cost.sps import curve_of_table
@@ -84,9 +84,9 @@ class StepCosts:
         self._stopwatch, self._leads = Stopwatch(worker.device), self._ranks.rank_in_group == 0
         self._window: list[tuple[Load, float]] = []
         self._learner, self._saved_at = None, -math.inf
-        tier_tokens = GRAPH_TIER_ROWS if worker.verifies_in_graphs else 1
-        if given := options_of(worker.server_args).cost_curve:
-            tier_tokens = GRAPH_TIER_ROWS if worker.verifies_in_graphs else given.tier_tokens
+        given = options_of(worker.server_args).cost_curve
+        tier_tokens = given.tier_tokens if given else 1
+        tier_tokens = GRAPH_TIER_ROWS if worker.verifies_in_graphs else tier_tokens
         curve = given or self._first_curve(worker, tier_tokens)
         self._policy.curve = curve = msgspec.structs.replace(curve, tier_tokens=tier_tokens)
         if not given:
@@ -94,20 +94,18 @@ class StepCosts:
 
     def _first_curve(self, worker: "HybridSparkWorker", tier_tokens: int) -> CostCurve:
         """From the cache, else from DSpark's table, else measured."""
-        table, start = _table(), time.perf_counter()
+        start, routed = time.perf_counter(), experts_of(worker.model_runner.model_config.hf_config)
+        experts = typical_experts(*routed) if routed else None
+        table = _table(experts)
         self._cache = CurveCache(setup_of(worker, table))
         if curve := self._ranks.broadcast_object(self._leads and self._cache.load(), src=0):
             origin = "read from"
         else:
-            routed = experts_of(worker.model_runner.model_config.hf_config)
-            experts = typical_experts(*routed) if routed else None
-            if table:
-                curve = msgspec.structs.replace(table, experts=experts, tier_tokens=tier_tokens)
-                origin = "taken from DSpark's table, and kept in"
-            else:
-                curve = probes.measure(worker, tier_tokens, experts)
-                curve = self._ranks.broadcast_object(curve, src=0)
-                origin = f"measured in {time.perf_counter() - start:.1f} s, and kept in"
+            curve = table or probes.measure(worker, tier_tokens, experts)
+            curve = msgspec.structs.replace(curve, tier_tokens=tier_tokens)
+            curve = self._ranks.broadcast_object(curve, src=0)
+            measured = f"measured in {time.perf_counter() - start:.1f} s"
+            origin = ("taken from DSpark's table" if table else measured) + ", and kept in"
             if self._leads:
                 self._cache.save(curve)
         if self._leads:
@@ -135,10 +133,10 @@ class StepCosts:
                 Thread(target=self._cache.save, args=[curve], daemon=True).start()
 
 
-def _table() -> CostCurve | None:
+def _table(experts: Experts | None) -> CostCurve | None:
     path = get_spec().speculative_dspark_sps_table_path
     try:
-        return curve_of_table(load_sps_table_from_path(path)) if path else None
+        return curve_of_table(load_sps_table_from_path(path), experts) if path else None
     except (OSError, ValueError) as error:
         raise LaunchError(
             f"cannot use the SPS table {path} ({error})",

@@ -127,3 +127,12 @@ def test_dsparks_tables_become_curves():
     assert curve_of_table(SpsCostTable([1], [1], 512)) is None
     with pytest.raises(ValueError, match="above 0"):
         curve_of_table(SpsCostTable([1, 2], [1, 0], 512))
+
+
+def test_the_bend_in_an_moes_table_goes_to_its_experts():
+    truth = msgspec.structs.replace(MOE, per_request_ms=0, verify_tokens=[0, 128, 256])
+    truth = msgspec.structs.replace(truth, verify_ms=[0, 1, 2])
+    rows = 8 * 2 ** np.arange(8)
+    table = SpsCostTable(rows.tolist(), (1e3 / truth.step_ms(rows, rows // 8, 0)).tolist(), 2048)
+    curve = curve_of_table(table, typical_experts(128, 8))
+    assert curve.step_ms(rows, 1, 0) == pytest.approx(truth.step_ms(rows, 1, 0), rel=0.01)
