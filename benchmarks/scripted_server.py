@@ -56,6 +56,8 @@ def first_tokens(result: Any, worker: Any, batch: Any, *args: Any) -> None:
 def drafts(stages: Any, places: Any, block: Any, *args: Any) -> None:
     own = script(places.row.device)
     shift = own.batch_shift[: len(places.row)].copy_(own.shift[places.row])
+    if block.tokens.is_set_to(stages.no_block(len(shift)).tokens):  # DSpark did not run
+        return
     at = own.place(shift, places.before)
     block.tokens.copy_(own.blocks[at])
     block.confidence.copy_(own.confidences[at])

@@ -13,9 +13,11 @@ from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 from hspark_patches.hooks import install
 
 DSPARK = "sglang.srt.speculative.dspark_components.dspark_worker_v2.DSparkWorkerV2"
+OURS = "sglang_hspark.worker.worker.HybridSparkWorker"
 ROWS_EACH = 8
 
 
+@plugin_hook(f"{OURS}.forward_batch_generation", HookType.BEFORE)
 @plugin_hook(f"{DSPARK}.forward_batch_generation", HookType.BEFORE)
 def note_start(worker: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
     if batch.forward_mode.is_decode():
