@@ -18,6 +18,7 @@ with warnings.catch_warnings():  # of kernels that a client has no use for
     warnings.simplefilter("ignore")
     from sglang.benchmark import serving
     from sglang.benchmark.stream_metrics import validate_finish_reason
+    from sglang.benchmark.utils import set_ulimit
 
 # The client reads these from a global. Each request replaces the sampling that they make.
 SETTINGS = {
@@ -60,6 +61,7 @@ def send_all(
         return answers, time.perf_counter() - start
 
     with redirect_stdout(io.StringIO()):  # the client prints the errors that it also returns
+        set_ulimit()  # a socket for each request under way
         return asyncio.run(run())
 
 

@@ -1,12 +1,14 @@
 """`hspark bench`: checks the options, then takes the columns in turn and keeps what finishes."""
 
+import os
 import re
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from rich.progress import Progress
@@ -24,7 +26,8 @@ from sglang_hspark.cli.common import (
     progress_bar,
     served_tokenizer,
 )
-from sglang_hspark.cli.server import cause_of, connect, serve
+from sglang_hspark.cli.server import Server, cause_of, connect, serve
+from sglang_hspark.cost.cache import FOLDER_VARIABLE
 from sglang_hspark.drafters import SMALL_MODEL
 from sglang_hspark.errors import InputError, ServerError
 from sglang_hspark.replay.requests import read_requests
@@ -148,8 +151,7 @@ def _take_turn(column: Column, plan: "Plan", results: Results, log: Path, bar: P
     with ExitStack() as stack:
         reasons = results.skipped
         try:
-            opened = connect(column.url) if column.url else serve(column.flags or [], log)
-            server = stack.enter_context(opened)
+            server = stack.enter_context(_server_of(column, log))
             server.http.headers.update(plan.headers)
             reasons = results.failed
             for cell in measure(server, column.name, plan, progress):
@@ -159,6 +161,15 @@ def _take_turn(column: Column, plan: "Plan", results: Results, log: Path, bar: P
             if column.name == columns.PLAIN and not results.cells:
                 raise  # what stops plain decoding would stop them all
             reasons[column.name] = cause_of(error)
+
+
+@contextmanager
+def _server_of(column: Column, log: Path) -> Iterator[Server]:
+    """Ours time their own cost curves: one cached on a busier day would skew the result."""
+    with TemporaryDirectory() as cache:
+        env = {FOLDER_VARIABLE: cache, **os.environ}
+        with connect(column.url) if column.url else serve(column.flags or [], log, env=env) as one:
+            yield one
 
 
 def _save(results: Results, path: Path) -> None:

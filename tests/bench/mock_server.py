@@ -96,6 +96,6 @@ class Handler(BaseHTTPRequestHandler):
 
 if args.speculative_algorithm == "NGRAM":
     sys.exit("Traceback (most recent call last):\nValueError: no trees here\nShutting down")
-log(flags=sys.argv[1:], pid=os.getpid())
+log(flags=sys.argv[1:], pid=os.getpid(), cache=os.environ.get("HSPARK_CACHE_DIR"))
 ThreadingHTTPServer.request_queue_size = 128
 ThreadingHTTPServer((args.host, args.port), Handler).serve_forever()

@@ -95,6 +95,17 @@ def test_every_column_gets_the_same_runs_from_an_empty_cache(bench):
     assert "asks is repeated to fill a run, as it has 3" in outcome.shown
 
 
+def test_each_server_has_a_cost_cache_of_its_own_unless_one_is_named(bench, monkeypatch):
+    def caches():
+        outcome = bench(*BRIEF, "--columns", "paper", "hspark")
+        return {outcome.log(name)[0]["cache"] for name in ("paper", "hspark")}
+
+    monkeypatch.delenv("HSPARK_CACHE_DIR", raising=False)
+    assert len(caches() - {None}) == 2
+    monkeypatch.setenv("HSPARK_CACHE_DIR", "mine")
+    assert caches() == {"mine"}
+
+
 def test_a_requests_limit_stop_and_prediction_are_sent(bench):
     asks = [{"prompt": "a", "stop": "z", "prediction": "b"}, {"prompt": "a", "max_tokens": 3}]
     Path("asks.jsonl").write_text(json.dumps(asks))
