@@ -20,6 +20,7 @@ TRUST = 8  # the curve as it stands is worth at least so many steps
 STIFFNESS = 30  # and its bends so many each. A dip that noise made would draw the tiers to it
 STALL = 2.0  # times the expected time
 MOST_MISS = 0.2  # a step that is off by a larger share pulls no harder on the curve
+PLAUSIBLE_MS = 0.01, 1e5
 FIRM = 1e3  # the weight of a condition that must hold
 
 
@@ -51,7 +52,7 @@ class Learner:
         """From steps that ran close together, and their milliseconds."""
         loads, ms = zip(*window, strict=True)
         weights, terms = weights_of(self.curve), terms_of(self.curve, stacked(loads))
-        ratios = np.maximum(ms, 1e-6) / (terms @ weights)
+        ratios = np.clip(ms, *PLAUSIBLE_MS) / (terms @ weights)
         believed = self._believed(loads, ratios / np.median(ratios))
         ratios, shares = ratios[believed], _shares(terms[believed], weights)
         misses = np.log(ratios / np.median(ratios))
@@ -61,10 +62,11 @@ class Learner:
         system = np.vstack([past, root[:, None] * (shares - usual)])
         # The window's usual step keeps its time here, and then the whole curve takes the pace.
         wanted = np.concatenate([past @ weights, root * misses, [FIRM]])
-        weights = least_squares(np.vstack([system, FIRM * usual]), wanted)
+        fitted = least_squares(np.vstack([system, FIRM * usual]), wanted)
+        weights = np.maximum(fitted, weights / 2)  # so no step comes to take no time
         pace = np.median(ratios / (shares @ weights))
         self._evidence = np.linalg.qr(system, mode="r") / pace
-        self.curve = weighted(self.curve, weights * pace)
+        self.curve = weighted(self.curve, np.minimum(weights * pace, PLAUSIBLE_MS[1]))
         return self.curve
 
     def _trust(self, weights: Floats) -> Floats:

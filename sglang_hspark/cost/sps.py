@@ -9,6 +9,7 @@ from sglang_hspark.cost.curve import VERSION, CostCurve, Experts
 from sglang_hspark.cost.measure import least_squares
 
 PROFILED_ROWS = 8  # a request, at the most
+MOST_POINTS = 16  # each is a term that the learner fits between two steps
 
 
 def curve_of_table(table: Any, experts: Experts | None = None) -> CostCurve | None:
@@ -36,6 +37,9 @@ def curve_of_table(table: Any, experts: Experts | None = None) -> CostCurve | No
         ms = ms - experts.ms * touched
     # Noise can only add time, so a wider step that ran faster corrects the narrower ones.
     ms = np.minimum.accumulate(ms[::-1])[::-1].clip(min=1e-3)
+    if len(rows) > MOST_POINTS:
+        fewer = np.unique(np.geomspace(max(rows[0], 1), rows[-1], MOST_POINTS).round()).astype(int)
+        rows, ms = fewer.tolist(), np.interp(fewer, rows, ms)
     return CostCurve(
         version=VERSION,
         base_ms=float(ms[0]),

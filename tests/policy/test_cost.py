@@ -124,6 +124,10 @@ def test_dsparks_tables_become_curves():
     parts = SpsAdditiveCostTable(0.004, [1, 11], [0.001, 0.002], [8, 108], [0, 0.01])
     seconds = parts.step_time(num_reqs=6, budget=52)
     assert curve_of_table(parts).step_ms(58, 6, 0) == pytest.approx(1e3 * seconds)
+    rows = np.arange(8, 4000, 8)
+    long = curve_of_table(SpsCostTable(rows.tolist(), (1e3 / (5 + rows / 100)).tolist(), 4000))
+    assert len(long.verify_tokens) == 16
+    assert long.step_ms(rows, 1, 0) == pytest.approx(5 + rows / 100)
     assert curve_of_table(SpsCostTable([1], [1], 512)) is None
     with pytest.raises(ValueError, match="above 0"):
         curve_of_table(SpsCostTable([1, 2], [1, 0], 512))

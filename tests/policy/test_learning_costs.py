@@ -4,12 +4,13 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from sglang_hspark.cost.cache import FOLDER_VARIABLE, CurveCache
-from sglang_hspark.cost.curve import CostCurve, Load
+from sglang_hspark.cost.curve import ANY_CURVE, CostCurve, Load
 from sglang_hspark.cost.learner import WINDOW, Learner
 from sglang_hspark.cost.measure import Limits, measure_curve
 from sglang_hspark.cost.terms import stacked
@@ -124,6 +125,28 @@ def test_a_stall_of_a_second_while_serving_changes_no_budget(truth):
         return [step.plan.load for step in replayed([edit(0), edit(1)], 2, curve=curve)]
 
     assert budgets(None) == budgets(5) == budgets(47)
+
+
+@pytest.mark.parametrize("start", [CPU, MOE, ANY_CURVE])
+def test_no_timings_make_a_curve_that_would_not_load(start):
+    rng, learner = np.random.default_rng(0), Learner(start)
+    for _ in range(300):
+        spread, size = rng.choice([0, 1, 8]), rng.choice([1e-9, 1, 1e4])
+        window = loads(rng, rng.choice([1, WINDOW]), requests=(1, 200)) * WINDOW
+        curve = learner.refine(
+            [(load, size * rng.lognormal(0, spread)) for load in window[:WINDOW]]
+        )
+        assert msgspec.json.decode(msgspec.json.encode(curve), type=CostCurve) == curve
+
+
+def test_a_long_spell_of_light_steps_leaves_the_cost_of_heavy_ones():
+    rng, learner = np.random.default_rng(0), Learner(measure_curve(timer(GPU), ROOMY))
+    for _ in range(2000):
+        light = [
+            Load(int(rng.choice([8, 16])), 1, int(rng.integers(300, 330))) for _ in range(WINDOW)
+        ]
+        curve = learner.refine([(load, timer(GPU)(load) * rng.lognormal(0, 0.1)) for load in light])
+    assert np.median(errors(curve, GPU, loads(rng, 200))) < 0.1
 
 
 SETUP = {"model": "a", "hardware": "b"}
