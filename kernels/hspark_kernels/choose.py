@@ -35,8 +35,9 @@ TYPICAL_RUN = tl.constexpr(8)  # candidates are compared at the value of a token
 
 
 class Costs(NamedTuple):
-    """In rows of time. `choose` takes these as float32, and then what a slot costs at each depth
-    in a chain, which must not rise. With no overhead, every token's value is its slot's cost."""
+    """In rows of time. `choose` takes these as float32, and then two tables by depth in a chain:
+    what a slot there costs, which must not rise, and what a row would cost in the chain that took
+    its token later. With no overhead, that is the token's value."""
 
     price: float
     overhead: float = 0.0  # of a request's step, before it verifies any row
@@ -48,7 +49,7 @@ class Costs(NamedTuple):
     empty_slot: float = 1.0  # what a slot costs with no token in it
 
 
-DEPTHS = tl.constexpr(len(Costs._fields))  # where the slots' costs begin
+DEPTHS = tl.constexpr(len(Costs._fields))  # where the tables begin
 
 
 class Chains(NamedTuple):
@@ -62,18 +63,16 @@ class Chains(NamedTuple):
     asks: Tensor  # float32 [batch, 2, chain]; s / (s + 1) for the chain, and for the lookup's alone
 
 
-def value_torch(run: Number, overhead: Number, slot: Number) -> Number:
+def value_torch(run: Number, overhead: Number, row: Number) -> Number:
     """What a token costs, in rows, where a step costs `overhead` rows before it verifies any. If
-    drafts break at a steady rate and a `slot` costs 1, the best cut gives v - 1 - ln v = rate x
-    overhead, and this is within 15% of that root. The rate falls as the `run` grows.
-
-    The `slot` is at least 1: to reach a cheaper one, a later step must pay for dear ones too."""
+    drafts break at a steady rate and a `row` costs 1, the best cut gives v - 1 - ln v = rate x
+    overhead, and this is within 15% of that root. The rate falls as the `run` grows."""
     share = overhead * BREAKS.value / run
-    return slot + (2 * share * slot) ** 0.5 + 0.8 * share
+    return row + (2 * share * row) ** 0.5 + 0.8 * share
 
 
 def run_at(value: float, overhead: float) -> float:
-    """The inverse of `value_torch`, for a slot of 1 and a `value` above that."""
+    """The inverse of `value_torch`, for a row of 1 and a `value` above that."""
     return overhead * BREAKS.value / (((2 + 3.2 * (value - 1)) ** 0.5 - 2**0.5) / 1.6) ** 2
 
 
@@ -93,12 +92,10 @@ def choose_torch(
     """`greedy` is bool [batch], and `lengths` the history's. For `costs`, see Costs."""
     survival, overhead = prices.survival, (costs[1] + costs[2] * lengths[rows])[:, None]
     batch, grafts, chain = survival.shape
-    novel_run, lead, empty, slots = *costs[3:6], costs[DEPTHS.value :]
-    typical = value_torch(
-        TYPICAL_RUN.value + lead,
-        overhead,
-        slots[min(TYPICAL_RUN.value, chain - 1)].clamp(min=1),
-    )
+    novel_run, lead, empty = costs[3:6]
+    slots, later = costs[DEPTHS.value :].view(2, chain)
+    typical_row = later[min(TYPICAL_RUN.value, chain - 1)]
+    typical = value_torch(TYPICAL_RUN.value + lead, overhead, typical_row)
     price = (costs[0] * slots / typical)[:, None]
     gamma = grafts - 1
     offset = torch.arange(chain, device=survival.device)
@@ -118,8 +115,9 @@ def choose_torch(
     position = offset - pair[..., None]
     run = (candidates.match.gather(1, pair)[..., None] + position).clamp_(min=0)
     run *= greedy[:, None, None] | (position >= 0)
-    slot = slots[run.maximum(offset).clamp_(max=chain - 1)]
-    value = value_torch((run + lead).maximum(novel_run), overhead[..., None], slot.clamp(min=1))
+    depth = run.maximum(offset).clamp_(max=chain - 1)
+    slot = slots[depth]
+    value = value_torch((run + lead).maximum(novel_run), overhead[..., None], later[depth])
     savings = survival[request[:, None], pair] * value
     savings.masked_fill_(savings < slot - empty, 0)
     bid = (1 - slot / (slot + savings))[:, 0].cummin(-1).values
@@ -130,9 +128,9 @@ def choose_torch(
 
 
 @triton.jit
-def _value(run: tl.tensor, overhead: tl.tensor, slot: tl.tensor) -> tl.tensor:
-    share, slot = overhead * BREAKS / run, tl.maximum(slot, 1.0)
-    return slot + tl.sqrt(2 * share * slot) + 0.8 * share
+def _value(run: tl.tensor, overhead: tl.tensor, row: tl.tensor) -> tl.tensor:
+    share = overhead * BREAKS / run
+    return row + tl.sqrt(2 * share * row) + 0.8 * share
 
 
 @triton.jit
@@ -141,10 +139,9 @@ def _saving(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of each token in a chain, and its slot's cost."""
     depth = tl.minimum(tl.maximum(run, tl.arange(0, chances.shape[0])), CHAIN - 1)
-    slot = tl.load(costs + DEPTHS + depth)
-    saving = chances * _value(
-        tl.maximum(run + tl.load(costs + 4), tl.load(costs + 3)), overhead, slot
-    )
+    slot, row = tl.load(costs + DEPTHS + depth), tl.load(costs + DEPTHS + CHAIN + depth)
+    run = tl.maximum(run + tl.load(costs + 4), tl.load(costs + 3))
+    saving = chances * _value(run, overhead, row)
     return tl.where(saving < slot - tl.load(costs + 5), 0.0, saving), slot
 
 
@@ -186,8 +183,8 @@ def _choose(
     request = tl.program_id(0)
     first, greedy = request * (GAMMA + 1), tl.load(greedies + request)
     overhead = tl.load(costs + 1) + tl.load(costs + 2) * tl.load(lengths + tl.load(rows + request))
-    typical_slot = tl.load(costs + DEPTHS + tl.minimum(TYPICAL_RUN, CHAIN - 1))
-    typical = _value(tl.load(costs + 4) + TYPICAL_RUN, overhead, typical_slot)
+    typical_row = tl.load(costs + DEPTHS + CHAIN + tl.minimum(TYPICAL_RUN, CHAIN - 1))
+    typical = _value(tl.load(costs + 4) + TYPICAL_RUN, overhead, typical_row)
     grafts, offsets = tl.arange(0, GRAFT_LANES), tl.arange(0, CHAIN_LANES)
     graft, offset = grafts[:, None], offsets[None, :]
     price = tl.load(costs) * tl.load(costs + DEPTHS + tl.minimum(offset, CHAIN - 1)) / typical

@@ -10,6 +10,7 @@ from sglang_hspark.policy.forecast import SAVINGS
 from sglang_hspark.policy.tiers import tiers_between
 
 LONG_GRANT = 128  # a row's time is averaged up to so many rows a request
+RUN_A_TOKEN = 3  # a chain gains about a token for so many of its run
 MOST_OVERHEAD = 2000  # rows; a flat curve would give no end to it
 
 _INCREMENTS = np.diff(SAVINGS, prepend=np.float32(0))
@@ -56,6 +57,18 @@ def slot_costs(curve: CostCurve, rates: Rates, load: Load, chain: int) -> Floats
     woken = np.diff(experts.touched_by(others + experts.strangers(np.arange(1, chain + 2))))
     costs = rates.empty_slot + np.minimum.accumulate(woken) * experts.ms / rates.row_ms
     return costs.clip(min=1e-3)
+
+
+def later_costs(curve: CostCurve, rates: Rates, load: Load, chain: int, row_cap: int) -> Floats:
+    """In rows, for a token at each depth: a row's mean cost in the chain that would take it later.
+    Where a step's first rows are its dearest, that is above 1. Were it taken for 1, no copy would
+    seem worth those first rows. A curve of the first format is priced as it always was."""
+    if curve.version == 1:
+        return np.ones(chain)
+    batch, reach = load.requests, 1 + np.arange(chain) / RUN_A_TOKEN
+    rows = np.minimum(batch * reach, max(row_cap - batch, 1))
+    ms = curve.step_ms(batch + np.append(0, rows), batch, load.context)
+    return ((ms[1:] - ms[0]) / rows / rates.row_ms).clip(min=1)
 
 
 def best_budget(

@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from hspark_kernels.choose import TYPICAL_RUN, Costs, run_at, value_torch
 from sglang_hspark.cost.curve import CostCurve, Floats, Load
-from sglang_hspark.policy.budget import Budget, Rates, best_budget, rates_of, slot_costs
+from sglang_hspark.policy.budget import (
+    Budget,
+    Rates,
+    best_budget,
+    later_costs,
+    rates_of,
+    slot_costs,
+)
 from sglang_hspark.policy.forecast import ALONE, CHAIN, COPYING, NOVEL, SITUATIONS, Forecast, Ints
 from sglang_hspark.policy.settings import Setting
 
@@ -76,14 +83,17 @@ class Planner:
         self, curve: CostCurve, load: Load, rates: Rates, price: float
     ) -> tuple[float, Floats]:
         """The last two fields of a Decision, where a slot must yield `price` times its cost."""
+        tables = np.ones((2, self._chain))
+        if self._saves:
+            tables[0] = slot_costs(curve, rates, load, self._chain)
+            tables[1] = later_costs(curve, rates, load, self._chain, self._row_cap)
         overhead = rates.overhead_at(load)
-        novel_run = self._novel_run(curve, load, overhead)
+        novel_run = self._novel_run(curve, load, overhead, float(tables[1, 0]))
         lead = 2 * novel_run - USUAL_RUN  # where drafts are poor, a short match is little better
         costs = Costs(price, *rates[1:3], novel_run, lead, rates.empty_slot)
-        slots = slot_costs(curve, rates, load, self._chain) if self._saves else np.ones(self._chain)
-        slot = float(slots[min(TYPICAL_RUN.value, self._chain - 1)])
-        value = value_torch(TYPICAL_RUN.value + lead, overhead, max(slot, 1))
-        return price * slot / value, np.concatenate([costs, slots])
+        slot, row = tables[:, min(TYPICAL_RUN.value, self._chain - 1)].tolist()
+        value = value_torch(TYPICAL_RUN.value + lead, overhead, row)
+        return min(price * slot / value, 1), np.append(costs, tables)
 
     def observe(self, cases: Ints, drafted: bool, granted: Ints, gained: Ints) -> None:
         """What a step gave its requests. A long copy that began in it is no longer novel text."""
@@ -129,11 +139,11 @@ class Planner:
         widest = curve.step_ms(len(rows) * BLOCK_ROWS, len(rows), most.context)
         return max(len(rows) / writers, 2) * float(widest)
 
-    def _novel_run(self, curve: CostCurve, load: Load, overhead: float) -> float:
+    def _novel_run(self, curve: CostCurve, load: Load, overhead: float, row: float) -> float:
         """The run at which `choose` values a token as novel text has lately cost. It takes that to
         weigh drafting against not drafting; to cut DSpark's chains, a rough value is enough."""
         steps, rows, gains = self._novel[int(load.drafts)].tolist()
         if steps < TRIALS or not overhead or (load.drafts and not curve.draft_ms):
             return USUAL_RUN
-        value = max((overhead * steps + rows) / gains, 1.01)
-        return min(max(run_at(value, overhead), LEAST_RUN), USUAL_RUN)
+        value = max(((overhead + 1) * steps + (rows - steps) * row) / gains / row, 1.01)
+        return min(max(run_at(value, overhead / row), LEAST_RUN), USUAL_RUN)

@@ -95,7 +95,7 @@ class Policy:
         weights = [getattr(prior, term) for term in TERMS]
         self.model = Model.unlearned(torch.tensor(weights, dtype=torch.float32, device=device))
         # The two sizes of `allocate`, then the costs of `choose`.
-        terms = 2 + DEPTHS.value + shape.chain
+        terms = 2 + DEPTHS.value + 2 * shape.chain
         self._terms = torch.zeros(terms, dtype=torch.float32, device=device)
         self._relay: Relay[tuple[Plan, Ints, Ints]] = Relay(device)
         self._planner = Planner(shape.pool, shape.gamma, shape.chain, shape.row_cap, setting)

@@ -12,7 +12,7 @@ from support.kernels import ROUNDING, both, random_step
 def choose(candidates, prices, greedy, price, overhead=0, per_token=0, slots=None, **costs):
     """Request i has 1000 x i tokens of context."""
     slots = slots or [1] * prices.survival.shape[2]
-    costs = torch.tensor([*Costs(price, overhead, per_token, **costs), *slots]).float()
+    costs = torch.tensor([*Costs(price, overhead, per_token, **costs), *slots, *slots]).float()
     rows = torch.arange(len(greedy))
     inputs = candidates, prices, greedy, 1000 * rows.int(), rows, costs
     return both(choose_triton, choose_torch, *inputs, **ROUNDING)

@@ -7,10 +7,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.cost.routing import typical_experts
 from sglang_hspark.policy.policy import Policy
 from sglang_hspark.policy.settings import DSPARK, HSPARK, PAPER
+from sglang_hspark.replay.files import read_traces
 from sglang_hspark.replay.replay import Totals, mixed, shape_for, steps
-from support.traces import CPU, H100, MOE, edit, replayed, totals_of, trace_of
+from support.traces import CPU, H100, MOE, SHIPPED_TRACES, edit, replayed, totals_of, trace_of
 
 ALWAYS = HSPARK._replace(ideas=HSPARK.ideas - {"skipping"})
 
@@ -89,3 +92,18 @@ def test_knowing_the_experts_pays_on_edits():
     edits = [edit(seed) for seed in range(12)]
     aware, blind = (served(edits, 1, curve, MOE) for curve in (MOE, MOE.in_rows_alone(8)))
     assert aware.tokens_per_second > blind.tokens_per_second
+
+
+def test_copies_are_verified_where_a_steps_first_rows_are_far_its_dearest():
+    """Like Granite's MoE on a CPU, where the second row costs ten times the hundredth."""
+    experts = replace(typical_experts(32, 8), ms=6)
+    curve = CostCurve(
+        version=2,
+        base_ms=32,
+        verify_tokens=[0, 100],
+        verify_ms=[0, 280],
+        experts=experts,
+        tier_tokens=1,
+    )
+    totals = served(read_traces(SHIPPED_TRACES)[:4], 1, curve, curve, drafter=False)
+    assert totals.tokens_per_second > 2 * 1e3 / curve.step_ms(1, 1, 0)

@@ -57,7 +57,7 @@ candidates = lookup_triton(
     history, rows, torch.zeros(BATCH, GAMMA).long(), CHAIN, CONTEXT, Search()
 )
 prices = price_triton(candidates, torch.empty(BATCH, GAMMA), greedy, model, True)
-chains = choose_triton(candidates, prices, greedy, history.length, rows, torch.empty(6 + CHAIN))
+chains = choose_triton(candidates, prices, greedy, history.length, rows, torch.empty(6 + 2 * CHAIN))
 slots = allocate_triton(chains.bid, torch.empty(2))
 target, drafter = torch.empty(TIER, VOCAB).bfloat16(), torch.empty(BATCH, GAMMA, VOCAB).bfloat16()
 packed = Rows(*torch.empty(len(Rows._fields), TIER).long())
