@@ -1,16 +1,19 @@
 """Server flags that change the answer, so that only plain decoding can say what it is."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from support.live import CHEAP_ROWS, live, live_tiny, together
+from support import live as servers
+from support.live import CHEAP_ROWS, live_tiny, together
 from support.tiny import CONTEXT
 
 pytestmark = pytest.mark.slow
+live = partial(servers.live, OMP_NUM_THREADS="1")
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": CONTEXT}
 SEEDED = [
     {"temperature": 0.3},
