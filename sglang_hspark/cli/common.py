@@ -71,4 +71,5 @@ def hardware() -> str:
 
     if torch.cuda.is_available():
         return torch.cuda.get_device_name()
-    return f"{len(os.sched_getaffinity(0))} {platform.machine()} CPU cores"
+    threads = torch.get_num_threads()  # as a server's, which has our environment
+    return f"{threads} {platform.machine()} CPU thread{'s' * (threads > 1)}"

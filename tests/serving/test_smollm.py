@@ -1,16 +1,17 @@
 """The README's launch, on the real small model with its shipped drafter and a timed curve."""
 
 import inspect
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from sglang_hspark.cli import demo
+from sglang_hspark.cli import demo_tasks
 from sglang_hspark.drafters import SMALL_MODEL
 from sglang_hspark.policy import relay
-from support.live import WAYS_IN, Reference, live
+from support.examples import EXAMPLES, served_by
+from support.live import WAYS_IN, Reference
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,7 @@ PASSAGE = (
 )
 COPY = f"```\n{PASSAGE}\n```\n\nWrite out the whole file."
 PROMPTS = [
-    *demo.prompts().values(),
+    *demo_tasks.prompts().values(),
     f"```python\n{inspect.getsource(relay)}```\n\nSet LAG to 3, and write out the whole file.",
     "Explain tides to a child, in French.",
     "Is 91 a prime number?",
@@ -46,8 +47,7 @@ def reference():
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    flags = "--speculative-algorithm", "HYBRID_SPARK"
-    with live(tmp_path_factory.mktemp("server"), SMALL_MODEL, *flags, watched=False) as server:
+    with served_by("launch_server.sh", tmp_path_factory.mktemp("server")) as server:
         yield server
 
 
@@ -68,8 +68,10 @@ def test_a_copy_of_200_tokens_accepts_more_than_16_a_step(server, reference):
 
 def test_the_editing_example(server, reference, tmp_path):
     (tmp_path / "town.txt").write_text(PASSAGE[:200] + "\n")
-    example = Path(__file__).parents[2] / "examples" / "edit_file.py"
-    command = [sys.executable, example, tmp_path / "town.txt", "Fix any typos."]
-    output = subprocess.check_output([*command, "--base-url", server.server.url + "/v1"], text=True)
+    command = [sys.executable, EXAMPLES / "edit_file.py", tmp_path / "town.txt", "Fix any typos."]
+    command += ["--base-url", server.server.url + "/v1"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True)
     prompt = f"```\n{PASSAGE[:200]}\n```\n\nFix any typos. Write out the whole file."
-    assert output == server.answer(reference, prompt, 201, "chat", stream=False) + "\n"
+    assert shown.stdout == server.answer(reference, prompt, 164, "chat", stream=False) + "\n"
+    tokens, accepted, _ = map(int, re.findall(r"\d+", shown.stderr.splitlines()[-1]))
+    assert 20 < accepted < tokens
