@@ -15,6 +15,7 @@ from hspark_kernels.schedule import Tiling, WorkList, schedule
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.policy.policy import Policy, Shape
+from sglang_hspark.wishes import Wishes
 
 CONTEXT, LIKELY_TOKENS = 2048, 3
 STEPS = ((3, 32), (9, 56))  # requests and tier; each batch is padded by one
@@ -59,6 +60,8 @@ def _run_steps(shape: Shape, dtype: torch.dtype) -> None:
     for at in range(1, shape.pool):
         prompt = text(80 * at).tolist()
         policy.admit(at, prompt + prompt[: 9 * at], torch.tensor(prompt[9 * at]), CONTEXT)
+    # Its first token is wrong, and no match is found, so this one resumes.
+    policy.admit(1, [1, 2], torch.tensor(3), CONTEXT, Wishes(prediction=text(40).tolist()))
     for requests, tier in STEPS:
         plan, batch = policy.plan(range(1, requests + 1), tier), requests + 1
         row, block = torch.arange(batch).roll(-1), text(batch, shape.gamma)

@@ -1,7 +1,7 @@
 """What a request may ask of its drafting, in `custom_params`. None of it changes the output."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -9,12 +9,14 @@ PREDICTION = "prediction"
 LONGEST_PREDICTION = 32768  # tokens
 LEAD_IN = 8  # of the prompt's last tokens, which are put before a prediction
 
+Token = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
 
 class Wishes(msgspec.Struct, frozen=True):
     copy: bool = msgspec.field(default=True, name="hspark_copy")
     speculation: bool = msgspec.field(default=True, name="hspark_speculation")
     labels: bool = msgspec.field(default=False, name="hspark_labels")
-    prediction: list[int] = []  # text has been tokenised by now
+    prediction: list[Token] = []  # text has been tokenised by now
 
     @classmethod
     def of(cls, custom_params: Mapping[str, Any] | None) -> "Wishes":

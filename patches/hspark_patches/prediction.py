@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from fastapi import Request
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel
 
 from hspark_patches.hooks import Hook
+from sglang_hspark.options import asks_for_hybrid
 from sglang_hspark.prediction import prediction_usage
 from sglang_hspark.wishes import PREDICTION
 
@@ -24,7 +26,8 @@ def _count(
 ) -> Replies:
     """For one choice of a request, on any endpoint or in an `Engine`."""
     replies, state = original(manager, obj, request), manager.rid_to_state[obj.rid]
-    if not (prediction := (obj.sampling_params.get("custom_params") or {}).get(PREDICTION)):
+    prediction = (obj.sampling_params.get("custom_params") or {}).get(PREDICTION)
+    if not (prediction and asks_for_hybrid(manager.server_args)):
         return replies
 
     async def counted() -> Replies:
@@ -42,7 +45,9 @@ def _count(
 async def _serve(
     original: Callable[..., Awaitable[Any]], endpoint: Any, request: Any, raw_request: Any
 ) -> Any:
-    if raw_request is None or not hasattr(request, "custom_params"):
+    ours = asks_for_hybrid(endpoint.tokenizer_manager.server_args)
+    # A call over gRPC has no JSON body to read again.
+    if not (ours and isinstance(raw_request, Request) and hasattr(request, "custom_params")):
         return await original(endpoint, request, raw_request)
     if (prediction := (await raw_request.json()).get(PREDICTION)) is not None:
         request.custom_params = (request.custom_params or {}) | {PREDICTION: prediction}

@@ -1,5 +1,5 @@
 """Checks a request before it leaves the HTTP process, so that a bad one gets a 400 which names the
-field. The scheduler can then trust its wishes. Goes when a plugin can declare request fields."""
+field. Goes when a plugin can declare request fields."""
 
 from typing import Any
 
@@ -30,5 +30,18 @@ def _check(manager: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
     obj.sampling_params = obj.sampling_params | {"custom_params": custom}
 
 
+def _check_in_scheduler(refusal: str | None, req: Any, enable_overlap: bool) -> str | None:
+    """A gRPC front end may hand it requests that no tokenizer manager has seen."""
+    try:
+        Wishes.of(req.sampling_params.custom_params)
+    except ValueError as error:
+        req.sampling_params.custom_params = None  # it is still prefilled, for one token
+        return str(error)
+    return refusal
+
+
 _MANAGER = "srt.managers.tokenizer_manager.TokenizerManager"
-HOOKS = [Hook(f"{_MANAGER}._create_tokenized_object", "before", _check)]
+HOOKS = [
+    Hook(f"{_MANAGER}._create_tokenized_object", "before", _check),
+    Hook("srt.speculative.dflash_utils.validate_dflash_request", "after", _check_in_scheduler),
+]

@@ -40,13 +40,31 @@ def server(request, tiny, tmp_path_factory):
     curve = None if "timed" in request.param else CHEAP_ROWS
     folder, flags = tmp_path_factory.mktemp("server"), (*SMALL, *SETTINGS[request.param])
     with live_tiny(folder, tiny, *flags, curve=curve, graphs=request.param != "eager") as server:
+        server.may_skip = curve is None
         yield server
+
+
+def assert_replayed(server, steps):
+    """Under a timed curve, a step may do without DSpark and its graph."""
+    wanted = {GRAPHS_A_STEP, GRAPHS_A_STEP - server.may_skip} if server.graphs else {0}
+    assert {step["graphs"] for step in steps} <= wanted
 
 
 def assert_greedy(reference, ids, output, logit_bias=0):
     logits = reference.logits(ids, output) + logit_bias
     chosen = logits.gather(1, torch.tensor(output)[:, None])[:, 0]
     assert (logits.amax(-1) - chosen).max() < NEAR_TIE
+
+
+def test_a_model_with_no_drafter(tiny, tmp_path, reference, prompts):
+    flags = *SMALL, *FLASHINFER, "--speculative-algorithm", "HYBRID_SPARK"
+    batch = [reference.encode(prompt) for prompt in prompts]
+    with live(tmp_path, tiny / "target", *flags) as server, server.steps() as steps:
+        replies = server.generate(batch, TOKENS)
+    for ids, reply in zip(batch, replies, strict=True):
+        assert_greedy(reference, ids, reply["output_ids"])
+    assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP - 1}
+    assert replies[-1]["meta_info"]["spec_accept_length"] > 2
 
 
 @pytest.mark.parametrize("copies", [0, 1, 7], ids=["alone", "together", "crowded"])
@@ -61,10 +79,10 @@ def test_the_output_is_that_of_plain_decoding(plain, server, reference, prompts,
     for ids, output in zip(batch, outputs, strict=True):
         assert_greedy(reference, ids, output)
     assert sum(own == plain[i % len(plain)] for i, own in enumerate(outputs)) >= len(batch) / 2
-    assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP * server.graphs}
+    assert_replayed(server, steps)
     assert not any(step["host_reads"] for step in steps)
     totals = sum((Counter(reply["meta_info"]["hspark_sources"]) for reply in replies), Counter())
-    assert totals["dspark"] > 50
+    assert totals["dspark"] > 50 or server.may_skip
     assert totals["copy"] > totals["target"]
 
 
@@ -75,7 +93,7 @@ def test_the_output_is_that_of_plain_decoding(plain, server, reference, prompts,
 def test_sampled_tokens_have_the_targets_distribution(server, reference, prompts, sampling):
     with server.steps() as steps:
         assert_sampled_from_target(server, reference, prompts, sampling, slack=NEAR_TIE)
-    assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP * server.graphs}
+    assert_replayed(server, steps)
 
 
 def test_requests_of_every_kind_share_a_batch(server, reference, prompts):

@@ -8,10 +8,12 @@ import pytest
 SCRIPT = Path(__file__).parents[1] / "support" / "compile_kernels.py"
 
 
-@pytest.mark.parametrize("arch", [80, 90, 100])
-def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(arch, monkeypatch):
+# A model with no drafter has blocks of 1.
+@pytest.mark.parametrize(("arch", "gamma"), [(80, 7), (90, 7), (100, 7), (90, 1)])
+def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(arch, gamma, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    run = subprocess.run([sys.executable, SCRIPT, str(arch)], capture_output=True, text=True)
+    command = [sys.executable, SCRIPT, str(arch), str(gamma)]
+    run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     built = json.loads(run.stdout)
     selection = ["_scan", "_copy", "_price", "_choose", "_allocate"]  # of at most 6 launches

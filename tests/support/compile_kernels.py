@@ -26,7 +26,7 @@ from hspark_kernels.pack import Extents, Places, Rows, pack_triton
 from hspark_kernels.price import price_triton
 from hspark_kernels.schedule import Tiling, WorkList, schedule_triton
 
-BATCH, GAMMA, CHAIN, TIER, VOCAB, CONTEXT = 4, 7, 255, 64, 151936, 40960
+BATCH, GAMMA, CHAIN, TIER, VOCAB, CONTEXT = 4, int(sys.argv[2]), 255, 64, 151936, 40960
 built, launch = [], triton.JITFunction.run
 
 
