@@ -10,7 +10,10 @@ SERVING_PATCHES = (
     "attention",
     "logits",
     "metrics",
+    "parsers",
+    "partial_text",
     "prediction",
+    "prompt_ids",
     "requests",
     "reserve",
     "seeds",
@@ -27,6 +30,15 @@ def _create_worker(original: Callable[[Any, Any], type], algorithm: Any, server_
     return HybridSparkWorker
 
 
+def _start_detokenizer(manager: Any, server_args: Any, *args: Any) -> None:
+    """Its process neither resolves the arguments nor has a worker."""
+    if asks_for_hybrid(server_args):
+        install("partial_text")
+
+
 HOOKS = [
-    Hook("srt.speculative.spec_info.SpeculativeAlgorithm.create_worker", "around", _create_worker)
+    Hook(
+        "srt.managers.detokenizer_manager.DetokenizerManager.__init__", "before", _start_detokenizer
+    ),
+    Hook("srt.speculative.spec_info.SpeculativeAlgorithm.create_worker", "around", _create_worker),
 ]
