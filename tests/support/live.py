@@ -81,6 +81,7 @@ def live(folder, model, *flags, curve=None, watched=True, graphs=False, **env):
         (folder / "curve.json").write_text(json.dumps(curve))
         flags += ["--speculative-hspark-cost-curve", folder / "curve.json"]
     options = {"launcher": [Path(__file__).with_name("watched_server.py")]} if watched else {}
+    env = {"HSPARK_CACHE_DIR": str(folder)} | env
     env = clean_env(WATCH=str(folder), HSPARK_CPU_GRAPHS=str(int(graphs)), **env)
     with serve(list(map(str, flags)), folder / "server.log", env=env, **options) as server:
         yield Live(server, folder, graphs)

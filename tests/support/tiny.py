@@ -15,10 +15,10 @@ END, MASK = 256, 257
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 
 
-def _model(layers, head_size):
+def _model(layers, head_size, width=WIDTH):
     config = Qwen3Config(
         vocab_size=VOCAB,
-        hidden_size=WIDTH,
+        hidden_size=width,
         intermediate_size=128,
         num_hidden_layers=layers,
         num_attention_heads=4,
@@ -44,28 +44,38 @@ def _tokenizer():
 
 
 @torch.no_grad()
-def build(folder, head_size=16):
+def random_target(head_size, width=WIDTH):
     torch.manual_seed(0)
-    tokenizer, target = _tokenizer(), _model(3, head_size)
+    tokenizer, target = _tokenizer(), _model(3, head_size, width)
     target.model.embed_tokens.weight.normal_(0, 1.0)
     target.lm_head.weight.normal_(0, 0.4)
     # It writes printable ASCII only, so that its text can be compared as well as its ids.
     printable = tokenizer.encode(bytes(range(32, 127)).decode())
     target.lm_head.weight[[i for i in range(VOCAB) if i not in printable]] = 0
+    return tokenizer, target
+
+
+def build(folder, head_size=16):
+    tokenizer, target = random_target(head_size)
     target.save_pretrained(folder / "target")
     tokenizer.save_pretrained(folder / "target")
+    save_drafter(folder, target)
 
-    drafter = _model(1, head_size)
+
+@torch.no_grad()
+def save_drafter(folder, target):
+    width = target.config.hidden_size
+    drafter = _model(1, target.config.head_dim, width)
     weights = drafter.model.state_dict()
     del weights["embed_tokens.weight"]
     bigrams = target(torch.arange(VOCAB)[:, None]).logits[:, 0]
     weights |= {
-        "norm.weight": torch.full((WIDTH,), 0.1),
-        "hidden_norm.weight": torch.ones(WIDTH),
-        "fc.weight": torch.randn(WIDTH, 2 * WIDTH) / 10,
+        "norm.weight": torch.full((width,), 0.1),
+        "hidden_norm.weight": torch.ones(width),
+        "fc.weight": torch.randn(width, 2 * width) / 10,
         "markov_head.markov_w1.weight": torch.eye(VOCAB),
         "markov_head.markov_w2.weight": bigrams.T.contiguous(),
-        "confidence_head.proj.weight": torch.randn(1, WIDTH + VOCAB),
+        "confidence_head.proj.weight": torch.randn(1, width + VOCAB),
         "confidence_head.proj.bias": torch.ones(1),
     }
     drafter.config.update(

@@ -1,7 +1,7 @@
 """`sglang.launch_server`, with each HYBRID_SPARK decode step written to WATCH/steps.jsonl.
 
 While a file WATCH/plant exists, its text is evaluated in the middle of every step.
-FAULT names a fault of `faults` to plant.
+FAULT names a fault of `faults` to plant. WATCH_READS=0 saves the time of looking for host reads.
 """
 
 import json
@@ -19,13 +19,15 @@ from host_reads import HostReads
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 WATCH = Path(os.environ["WATCH"])
-reads, launched, replayed = HostReads(), [], []
+reads, launched, replayed, offered = HostReads(), [], [], []
 
 
 def watch_on_cpu(run, batch):
     launched.clear()
     replayed.clear()
-    with nullcontext([]) if triton.knobs.runtime.interpret else reads.step() as found:
+    offered.clear()
+    unwatched = triton.knobs.runtime.interpret or os.environ.get("WATCH_READS") == "0"
+    with nullcontext([]) if unwatched else reads.step() as found:
         result = run()
     return result, {
         "host_reads": found,
@@ -33,6 +35,13 @@ def watch_on_cpu(run, batch):
         "graphs": len(replayed),
         "rows": result.cap_lens.tolist(),
         "gained": result.accept_lens.tolist(),
+        "process": os.getpid(),
+        "rids": [req.rid for req in batch.reqs],
+        "offered": sorted({token for chains in offered for token in chains.unique().tolist()}),
+        # For each request: the KV slots that the step wrote up to, those it holds, and its row's.
+        "reach": (result.new_seq_lens - result.accept_lens + result.cap_lens).tolist(),
+        "held": [req.kv.kv_allocated_len for req in batch.reqs],
+        "row": batch.req_to_token_pool.req_to_token.shape[1],
     }
 
 
@@ -51,8 +60,8 @@ def record_step(original, worker, batch, *args):
     watch = watch_on_cpu if worker.device == "cpu" else watch_on_gpu
     result, step = watch(lambda: original(worker, batch, *args), batch)
     step["host_reads"] += ["seq_lens_cpu"] * synced
-    with (WATCH / "steps.jsonl").open("a") as file:
-        print(json.dumps(step), file=file)
+    with (WATCH / "steps.jsonl").open("ab", buffering=0) as file:
+        file.write(f"{json.dumps(step)}\n".encode())  # at once, as ranks share the file
     return result
 
 
@@ -62,10 +71,23 @@ def plant(policy, rows, block, confidence, greedy, span):
         eval((WATCH / "plant").read_text())
 
 
+@plugin_hook("sglang_hspark.policy.policy.Policy.report", HookType.BEFORE)
+def note_chains(policy, plan, proposal, *args):
+    offered[:] = [proposal.chains.tokens]
+
+
 @plugin_hook("torch.cuda.CUDAGraph.replay", HookType.BEFORE)
 @plugin_hook("sglang_hspark.cpu.recording.Recording.replay", HookType.BEFORE)
 def count_replay(graph):
     replayed.append(graph)
+
+
+@plugin_hook("sglang.srt.sampling.penaltylib.BatchedPenalizerOrchestrator.__init__", HookType.AFTER)
+def order_penalties(result, orchestrator, *args, **kwargs):
+    """Without overlap, plain decoding takes them in the order of a set, which differs from launch
+    to launch. This is their order with overlap."""
+    ordered = sorted(orchestrator.penalizers.items(), key=lambda own: own[1].is_multiplicative)
+    orchestrator.penalizers = dict(ordered)
 
 
 if torch.cuda.device_count():
