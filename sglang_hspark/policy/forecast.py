@@ -6,7 +6,8 @@ situation, and deals them out to the batch in several scenarios. Until it has an
 taken to look as it last did, and an unbroken copy to go on.
 
 Each demand is a pair: the chain's, and what the lookup alone would have asked for. Steps with and
-without DSpark are kept apart.
+without DSpark are kept apart. So can be requests that edit, whose novel text soon gives way to a
+copy, and others, whose does not: else a spell of edits would buy a later chat empty rows.
 """
 
 import numpy as np
@@ -21,6 +22,10 @@ FIRST_STEP, SECOND_STEP, NOVEL, BROKEN, COPYING = range(5)
 COPY_RUNS = np.array([8, 32, 128])
 SITUATIONS = COPYING + len(COPY_RUNS)
 ROOM_TO_TELL = (16, 16, 16, 16, 64, 128, 192)  # by situation: about the most that it asks for
+
+EDITING_RUN, EDITING_STEPS = 32, 16  # a request edits for so many steps after such a run
+FIRST_CHANCE = 0.8
+KINDS = 2 * SITUATIONS  # of requests that do not edit, then of those that do
 
 CHAIN, ALONE = range(2)  # in a pair
 
@@ -46,13 +51,14 @@ def demand_of(asks: NDArray[np.float32]) -> Ints:
 
 
 class Forecast:
-    cases = 2 * REGIMES * SITUATIONS  # a case: whether DSpark drafts, a regime and a situation
+    cases = 2 * REGIMES * KINDS  # a case: whether DSpark drafts, a regime and a kind
 
     def __init__(self, pool: int, gamma: int, chain: int, learns: bool) -> None:
         self._gamma, self._chain, self._learns = gamma, chain, learns
         self._situation = np.zeros(pool, np.int64)
         self._run = np.zeros(pool, np.int64)
         self.novel_steps = np.zeros(pool, np.int64)  # a request's latest, in a row
+        self._editing = np.zeros(pool, np.int64)  # steps to go
         self._seen = np.zeros(self.cases, np.int64)
         # A ring for each case, then each pool row's last demand.
         self._rings = self.cases * KEPT
@@ -63,14 +69,18 @@ class Forecast:
 
     def admit(self, row: int) -> None:
         self._situation[row], self.novel_steps[row] = FIRST_STEP, 0
+        self._editing[row] = 0
 
-    def cases_of(self, rows: Ints, overhead: float) -> Ints:
-        """Once a step: each request's case, if DSpark drafts."""
+    def cases_of(self, rows: Ints, overhead: float, wary: bool = False) -> Ints:
+        """Once a step: each request's case, if DSpark drafts. A `wary` forecast keeps requests that
+        edit apart, and does not take a first block for certain."""
         situation = self._situation[rows]
-        if len(new := rows[situation == FIRST_STEP]):  # gamma certain tokens of novel text
-            self._demands[self._rings + new] = self._gamma * (1 + overhead / 4 >= SAVINGS)
+        if len(new := rows[situation == FIRST_STEP]):  # gamma tokens of novel text
+            survival = (FIRST_CHANCE if wary else 1) ** np.arange(1, self._gamma + 1)[:, None]
+            self._demands[self._rings + new] = (survival * (1 + overhead / 4) >= SAVINGS).sum(0)
             self._situation[new] = SECOND_STEP
-        return min(int(overhead).bit_length() // 2, REGIMES - 1) * SITUATIONS + situation
+        kind = situation + SITUATIONS * (wary & (self._editing[rows] > 0))
+        return min(int(overhead).bit_length() // 2, REGIMES - 1) * KINDS + kind
 
     def undrafted(self, cases: Ints) -> Ints:
         return cases + self.cases // 2
@@ -101,8 +111,8 @@ class Forecast:
         if self._learns:
             whole = room >= np.minimum(ROOM_TO_TELL, self._chain)[cases % SITUATIONS]
             cases, demand = cases[whole], demand[whole]
-            counts = (cases[:, None] % SITUATIONS == np.arange(SITUATIONS)).cumsum(axis=0)
-            earlier = counts[np.arange(len(cases)), cases % SITUATIONS] - 1
+            counts = (cases[:, None] % KINDS == np.arange(KINDS)).cumsum(axis=0)
+            earlier = counts[np.arange(len(cases)), cases % KINDS] - 1
             self._demands[cases * KEPT + (self._seen[cases] + earlier) % KEPT] = demand
             self._seen += np.bincount(cases, minlength=len(self._seen))
 
@@ -114,3 +124,4 @@ class Forecast:
         )
         self._demands[self._rings + rows], self._run[rows] = demand, run
         self.novel_steps[rows] = (self.novel_steps[rows] + 1) * (longer < 0)
+        self._editing[rows] = np.where(run >= EDITING_RUN, EDITING_STEPS, self._editing[rows] - 1)

@@ -19,7 +19,16 @@ from sglang_hspark.policy.budget import (
     rates_of,
     slot_costs,
 )
-from sglang_hspark.policy.forecast import ALONE, CHAIN, COPYING, NOVEL, SITUATIONS, Forecast, Ints
+from sglang_hspark.policy.forecast import (
+    ALONE,
+    CHAIN,
+    COPY_RUNS,
+    COPYING,
+    NOVEL,
+    SITUATIONS,
+    Forecast,
+    Ints,
+)
 from sglang_hspark.policy.settings import Setting
 
 # The share of time that may be lost to a step with DSpark, which shows whether it pays again, and
@@ -59,7 +68,8 @@ class Planner:
         `fixed`, the step is just that."""
         rates, most_ms = self._rates(curve, most), self._most_ms(curve, rows, most)
         overhead = rates.overhead_at(most)
-        cases, load = self.forecast.cases_of(rows, overhead), most
+        # A curve of the first format is planned by as it always was.
+        cases, load = self.forecast.cases_of(rows, overhead, wary=curve.version > 1), most
 
         def budget(demand: NDArray[np.float32], drafts: bool) -> Budget:
             row_ms = rates.row_ms if self._saves else None
@@ -95,11 +105,11 @@ class Planner:
         value = value_torch(TYPICAL_RUN.value + lead, overhead, row)
         return min(price * slot / value, 1), np.append(costs, tables)
 
-    def observe(self, cases: Ints, drafted: bool, granted: Ints, gained: Ints) -> None:
-        """What a step gave its requests. A long copy that began in it is no longer novel text."""
-        novel = cases % SITUATIONS == NOVEL
+    def observe(self, cases: Ints, drafted: bool, granted: Ints, gained: Ints, run: Ints) -> None:
+        """What a step gave its requests. One that ended in a long `run` was not novel text."""
+        novel = (cases % SITUATIONS == NOVEL) & (run < COPY_RUNS[0])
         steps = int(novel.sum())
-        rows, gains = (np.minimum(each[novel], BLOCK_ROWS).sum() for each in (granted + 1, gained))
+        rows, gains = (granted[novel] + 1).clip(max=BLOCK_ROWS).sum(), gained[novel].sum()
         self._novel[int(drafted)] *= (1 - 1 / NOVEL_STEPS) ** steps
         self._novel[int(drafted)] += steps, rows, gains
 

@@ -217,11 +217,11 @@ class Policy:
             return
         (plan, tenancy, room), (asks, graft, match, granted, gained, tokens) = results
         demand = demand_of(asks)
-        self._planner.observe(plan.cases, plan.drafts, granted, gained)
         self._forecast.observe(plan.cases, demand, room - self._gained[plan.rows])
         self._gained[plan.rows], self.filled = gained, int((granted + 1).sum())
         stayed = tenancy == self._tenancy[plan.rows]
         rows, run = plan.rows[stayed], (match + gained - 1 - graft) * (gained > graft)
+        self._planner.observe(plan.cases, plan.drafts, granted, gained, run)
         self._forecast.follow(rows, demand[stayed], run[stayed], (gained > granted)[stayed])
         self._length[rows] += gained[stayed]
         if self._respeller:

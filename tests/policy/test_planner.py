@@ -53,6 +53,18 @@ def test_probes_find_that_the_drafter_pays_again():
     assert np.mean(drafts[-100:]) == 1
 
 
+def test_a_spell_of_edits_does_not_spoil_the_chats_after_it():
+    *edits, tides, bread = read_traces(SHIPPED_TRACES)
+    curve = replace(CPU, version=2, prefill_token_ms=0)
+
+    def speed_after(before):
+        policy = Policy(shape_for(edits, 1, 255), curve, torch.device("cpu"))
+        list(steps(policy, before))
+        return sum(step.ms for step in steps(policy, [tides, bread] * 2)) ** -1
+
+    assert speed_after(edits) > 0.95 * speed_after([])
+
+
 @pytest.mark.parametrize(("setting", "curve"), [(PAPER, CPU), (DSPARK, CPU), (HSPARK, H100)])
 def test_baselines_and_curves_with_no_drafter_cost_always_draft(setting, curve):
     assert all(step.plan.drafts for step in replayed(chats(0.05, 1), 1, setting, curve))
