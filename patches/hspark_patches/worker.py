@@ -16,6 +16,7 @@ SERVING_PATCHES = (
     "prompt_ids",
     "requests",
     "reserve",
+    "resumption",
     "seeds",
     "stops",
 )
