@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, every server process takes twice as long to import SGLang.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint test-gpu bench-gpu gpu-bundle
+.PHONY: demo test test-full soak lint test-gpu bench-gpu gpu-bundle
 
 # In an unpacked bundle, the host's own Python runs from `site`.
 ifneq ($(wildcard site),)
@@ -26,6 +26,9 @@ test: .venv/installed
 
 test-full: .venv/installed
 	$(BIN)/pytest -m slow
+
+soak: .venv/installed
+	SOAK_REQUESTS=2000 $(BIN)/pytest -s tests/scenarios/test_soak.py
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest -rs -m "not slow" tests/kernels tests/gpu $(FLAGS)

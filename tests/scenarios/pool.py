@@ -5,6 +5,8 @@ import time
 from support.answers import from_generate
 
 SMALL_POOL = "--max-total-tokens", 4096, "--schedule-conservativeness", 0.1
+# Requests are admitted as if they would write next to nothing, so the pool must overflow.
+OVERBOOKED = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "8"}
 
 
 def cut_off(live, request, after, abort):

@@ -1,12 +1,15 @@
 """Ranks, replicas and graphs, each under mixed traffic."""
 
+from bisect import bisect_left
 from collections import defaultdict
+from itertools import pairwise
 
 import pytest
 
 from scenarios.traffic import greedy_requests
-from support.answers import ask, generate
+from support.answers import ask, assert_same, from_generate, generate
 from support.copier import prompt_for
+from support.live import GRAPHS_A_STEP
 
 pytestmark = pytest.mark.slow
 SIZES = 1, 2, 4
@@ -36,6 +39,29 @@ def test_two_replicas_share_the_traffic(launch):
     _, steps = launch("--dp-size", 2).same(*greedy_requests(24))
     first, second = by_process(steps)
     assert min(max(max(gained) for *_, gained in own) for own in (first, second)) > 24
+
+
+def test_a_batch_grows_and_shrinks_across_graph_sizes(launch):
+    pair = launch("--max-running-requests", 4, "--cuda-graph-bs-decode", *SIZES, graphs=True)
+    _, steps = pair.same(generate(prompt_for(""), 760))
+    steps += pair.same(*greedy_requests(32))[1]
+    # These end one by one, and the last has a step with room for no draft.
+    requests = [generate(prompt_for("", tokens), tokens) for tokens in (2, 20, 300, 700)]
+    batch = {field: [r.body[field] for r in requests] for field in ("text", "sampling_params")}
+    with pair.hybrid.steps() as more:
+        replies = pair.hybrid.server.post("/generate", **batch).json()
+    for reply, request in zip(replies, requests, strict=True):
+        assert_same(from_generate(reply), ask(pair.plain, request))
+
+    steps += more
+    sizes = [len(step["rows"]) for step in steps]
+    graphs = [bisect_left(SIZES, size) for size in sizes]
+    assert set(graphs) == {0, 1, 2}
+    changes = [after - before for before, after in pairwise(graphs)]
+    assert min(changes) < 0 < max(changes)
+    assert {1, 256} <= {rows for step in steps for rows in step["rows"]}
+    assert max(step["graphs"] for step in steps) == GRAPHS_A_STEP
+    assert min(step["graphs"] for step in steps) > 0
 
 
 def test_pages_without_overlap(launch):

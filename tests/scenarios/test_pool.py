@@ -5,13 +5,14 @@ from statistics import mean
 
 import pytest
 
-from scenarios.pair import FLAGS, LONG, Pair, assert_long_chains, live_hybrid, spans
-from scenarios.pool import SMALL_POOL, assert_every_slot_is_back, cut_off
+from scenarios.pair import FLAGS, LONG, Pair, ask_all, assert_long_chains, live_hybrid, spans
+from scenarios.pool import OVERBOOKED, SMALL_POOL, assert_every_slot_is_back, cut_off
 from support.answers import ask, assert_same, generate
 from support.copier import BLANK, letters, prompt_for
 from support.live import live_tiny, together
 
 pytestmark = pytest.mark.slow
+TIME_TO_ACT = "__import__('time').sleep(0.05)"  # for clients, in each step
 POOL_FLAGS = *SMALL_POOL, "--decode-log-interval", 1
 
 
@@ -26,6 +27,35 @@ def edit(seed, tokens=600, **options):
     return generate(prompt_for("a~c 123 and " * 3, seed), tokens, **options)
 
 
+def test_retracted_requests_resume_and_copy_on(launch):
+    pair, options = (
+        launch(*SMALL_POOL, **OVERBOOKED),
+        [{}, {"presence_penalty": 1.0}, {"regex": "[ -y]*"}],
+    )
+    requests = [edit(seed, **options[seed % 3]).having(return_logprob=True) for seed in range(8)]
+    (pair.hybrid.folder / "plant").write_text(TIME_TO_ACT)
+    answers, steps = pair.same(*requests)
+    resumed = [answer for answer in answers if answer.info["num_retractions"]]
+    assert resumed
+    assert max(b - a for own in resumed for a, b in spans(steps, own.info["id"])[-3:]) >= LONG
+    for answer in answers:
+        assert sum(answer.info["hspark_sources"].values()) == len(answer.exact["tokens"])
+
+    # With nothing to copy, the logprobs show a penalty that any one token missed.
+    options = {"frequency_penalty": 0.05, "presence_penalty": 0.5, "repetition_penalty": 1.1}
+    chats = [
+        generate(letters(200, seed) + BLANK * 256, 200, min_new_tokens=5, **options)
+        for seed in range(8)
+    ]
+    (pair.hybrid.folder / "plant").unlink()
+    chats = [own.having(return_logprob=True) for own in chats]
+    wanted, answers = together(lambda live: ask_all(live, chats), pair)
+    for got, own in zip(answers, wanted, strict=True):
+        assert_same(got, own)
+    assert any(answer.info["num_retractions"] for answer in answers)
+    assert_every_slot_is_back(pair.hybrid)
+
+
 @pytest.mark.parametrize("abort", [True, False])
 def test_requests_that_are_cut_off_leave_the_rest_alone(tight, abort):
     def send(seed):
@@ -33,7 +63,7 @@ def test_requests_that_are_cut_off_leave_the_rest_alone(tight, abort):
             return cut_off(tight.hybrid, edit(seed, 760), 60, abort)
         return ask(tight.hybrid, edit(seed, 760))
 
-    (tight.hybrid.folder / "plant").write_text("__import__('time').sleep(0.05)")  # time to act
+    (tight.hybrid.folder / "plant").write_text(TIME_TO_ACT)
     with tight.hybrid.steps() as steps:
         answers = together(send, range(8))
     (tight.hybrid.folder / "plant").unlink()
