@@ -31,7 +31,7 @@ def _fit_to_pool(scheduler: Any, batch: Any) -> None:
     if stats.is_hybrid_swa:
         free = min(free, stats.swa_available_size + stats.swa_evictable_size)
     others_wait = bool(scheduler.waiting_queue) and len(reqs) < scheduler.max_running_requests
-    set_widths(reqs, free, scheduler.max_total_num_tokens, others_wait)
+    set_widths(reqs, free, others_wait)
 
     allocator = batch.token_to_kv_pool_allocator
     ends = ((req.kv, ceil_align(reach(req), allocator.page_size)) for req in reqs)

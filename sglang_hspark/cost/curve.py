@@ -94,6 +94,7 @@ class CostCurve(
     draft_requests: list[Count] = []
     draft_ms: list[Milliseconds] = []
     draft_per_context_token_ms: Milliseconds = 0.0
+    lookup_ms: Milliseconds = 0.0  # the part of a step that it saves by resting
     experts: Experts | None = None
     measured_on: dict[str, str] = {}
 

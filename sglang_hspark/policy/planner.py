@@ -38,6 +38,7 @@ TRIALS = 4  # steps in which a thing is seen before it is judged
 BLOCK_ROWS = 8  # a request's rows in DSpark's widest step
 WRITING_STEPS = 8  # a request that has copied nothing long for so many is writing new text
 NOVEL_STEPS = 256  # about so many steps of novel text are remembered
+RESTS = 7  # steps in a row without the lookup, which then looks for a copy again
 USUAL_RUN, LEAST_RUN = Costs(1).novel_run, 0.5
 
 
@@ -47,6 +48,7 @@ class Decision(NamedTuple):
     cases: Ints  # how the forecast saw each request
     price: float  # the survival at which a typical token is worth its slot
     costs: Floats  # for `choose`
+    rests: bool = False  # nothing is looked up, and each request has one row
 
 
 class Planner:
@@ -62,10 +64,19 @@ class Planner:
         self._spare_ms = dict.fromkeys(PROBES, 0.0)
         # Steps of novel text, their rows and their gains: without DSpark, then with it.
         self._novel = np.zeros((2, 3))
+        self._rests: list[Decision] = []
+        self._resting = np.zeros(0, np.int64)  # the batch that they were planned for
 
     def decide(self, curve: CostCurve, rows: Ints, room: Ints, most: Load, fixed: bool) -> Decision:
         """`most` has the step's context and largest tier, and says whether DSpark may draft. If
         `fixed`, the step is just that."""
+        writing = not fixed and curve.lookup_ms > 0 and self._all_write(rows)
+        if writing and self._rests and np.array_equal(rows, self._resting):
+            self._spare_ms[True] += PROBES[True] * self._rests[-1].ms
+            return self._rests.pop()
+        rest = most._replace(tier=len(rows), drafts=False)
+        rest_ms = float(curve.step_ms(*rest)) - curve.lookup_ms if writing else math.inf
+
         rates, most_ms = self._rates(curve, most), self._most_ms(curve, rows, most)
         overhead = rates.overhead_at(most)
         # A curve of the first format is planned by as it always was.
@@ -80,14 +91,26 @@ class Planner:
             # A short memory would stop drafting after a bad patch, and then stay as it was.
             demand = self.forecast.guess(rows, cases, overhead, room, far=weighs)
             best = budget(demand[:, CHAIN], True)
-            if weighs and not self._drafts(best, budget(demand[:, ALONE], False), cases, most_ms):
-                load = most._replace(drafts=False)
-                rates = self._rates(curve, load)
+            if weighs:
+                alone = budget(demand[:, ALONE], False)
+                alone = alone._replace(net_ms=max(alone.net_ms, -rest_ms))
+                if not self._drafts(best, alone, cases, most_ms):
+                    load = most._replace(drafts=False)
+                    rates = self._rates(curve, load)
         if not load.drafts:
             cases = self.forecast.undrafted(cases)
             best = budget(self.forecast.guess(rows, cases, overhead, room)[:, CHAIN], False)
         load = load if fixed else load._replace(tier=best.tier)
-        return Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
+        step = Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
+        idle = not load.drafts and best.net_ms < -rest_ms
+        self._rests = [step._replace(load=rest, ms=rest_ms, rests=True)] * RESTS * idle
+        self._resting = rows
+        return step
+
+    def _all_write(self, rows: Ints) -> bool:
+        """New text, and for long enough that it is no pause in a copy."""
+        may_rest = self._saves and "skipping" in self._setting.ideas
+        return may_rest and bool((self.forecast.novel_steps[rows] >= TRIALS).all())
 
     def _prices(
         self, curve: CostCurve, load: Load, rates: Rates, price: float

@@ -14,7 +14,9 @@ from sglang_hspark.counts import Counts
 from sglang_hspark.options import COUNTS_KEY
 from sglang_hspark.policy.policy import Plan, Proposal
 from sglang_hspark.worker.meter import Meter
+from sglang_hspark.worker.reserve import note_copied
 
+_COPIED = Counts._fields.index("accepted_copy")
 _ONE_CHAIN = [(1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1)]
 
 
@@ -49,6 +51,7 @@ class StepReport(NamedTuple):
             if commit is not None and (emitted := len(commit.token_ids)):
                 step.append(self._counts(emitted, *lengths))
                 _note(req, commit.output_index, emitted, step[-1])
+                note_copied(req, step[-1][_COPIED])
         self.meter.add(Counts().plus(step))
 
     def _counts(

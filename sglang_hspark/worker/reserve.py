@@ -2,7 +2,8 @@
 
 The host's length lags by a step, so a request holds slots for two: the one in flight and the next.
 At the full width that is 512 slots, which must never keep another request from running. So chains
-are wide on slots that nobody wants, and give them back once somebody does.
+are wide on slots that nobody wants, and give them back once somebody does. Only a request that
+is copying keeps its share, as it will soon have filled it.
 """
 
 from collections.abc import Sequence
@@ -12,8 +13,7 @@ from sglang.srt.runtime_context import get_spec
 
 NARROW = 8  # rows; DSPARK's width
 SHARE_OF_SPARE = 0.5  # that chains may hold
-SHARE_OF_POOL = 0.03  # that requests which are copying may hold, even if others wait
-COPYING = 6  # tokens a step
+FADING = 0.75  # of a request's count of copied tokens, from step to step
 
 
 def token_limit(req: Any) -> int:
@@ -25,17 +25,20 @@ def _block() -> int:
     return get_spec().speculative_dspark_block_size + 1
 
 
-def set_widths(reqs: Sequence[Any], free: int, pool: int, others_wait: bool) -> None:
-    """For the next step, given the KV slots that are `free` in a `pool`."""
+def note_copied(req: Any, tokens: float) -> None:
+    req.hspark_copied = FADING * getattr(req, "hspark_copied", 0) + tokens
+
+
+def set_widths(reqs: Sequence[Any], free: int, others_wait: bool) -> None:
+    """For the next step, given the KV slots that are `free`."""
     full = get_spec().speculative_num_draft_tokens
     narrow = min(max(NARROW, _block()), full)
     ahead = sum(req.kv.kv_allocated_len - req.kv.kv_committed_len for req in reqs)
-    spare = 0 if others_wait else max(free + ahead - 2 * narrow * len(reqs), 0)
-    for_all = int(spare * SHARE_OF_SPARE / (2 * len(reqs)))
-    for_copies = max(int(pool * SHARE_OF_POOL / (2 * len(reqs))), for_all)
+    spare = max(free + ahead - 2 * narrow * len(reqs), 0)
+    wide = min(narrow + int(spare * SHARE_OF_SPARE / (2 * len(reqs))), full)
     for req in reqs:
-        copying = len(req.output_ids) - 1 > COPYING * req.spec_verify_ct
-        req.hspark_width = min(narrow + (for_copies if copying else for_all), full)
+        copying = getattr(req, "hspark_copied", 0) >= narrow - 1
+        req.hspark_width = wide if copying or not others_wait else narrow
 
 
 def take_widths(reqs: Sequence[Any]) -> list[int]:

@@ -19,23 +19,24 @@ def _spec():
         yield
 
 
-def request(gained=0, steps=0):
-    return SimpleNamespace(
+def request(*copied):
+    req = SimpleNamespace(
         origin_input_ids=[0] * 100,
-        output_ids=[0] * (1 + gained),
-        spec_verify_ct=steps,
         sampling_params=SimpleNamespace(max_new_tokens=10**6),
         kv=SimpleNamespace(kv_allocated_len=100, kv_committed_len=100),
     )
+    for tokens in copied:
+        reserve.note_copied(req, tokens)
+    return req
 
 
 @pytest.mark.parametrize(
     ("free", "others_wait", "widths"),
-    [(10**5, False, [256, 256]), (10**5, True, [8, 83]), (32, False, [8, 83])],
+    [(10**5, False, [256, 256]), (432, True, [8, 58]), (32, False, [8, 8])],
 )
 def test_only_copies_stay_wide_when_slots_are_wanted(free, others_wait, widths):
-    reqs = [request(40, 10), request(400, 10)]
-    reserve.set_widths(reqs, free, 10**4, others_wait)
+    reqs = [request(7, 0, 1), request(40, 0, 1)]
+    reserve.set_widths(reqs, free, others_wait)
     assert reserve.take_widths(reqs) == widths
 
 
@@ -43,7 +44,7 @@ def test_only_copies_stay_wide_when_slots_are_wanted(free, others_wait, widths):
 def test_no_step_writes_past_its_reserve(seed):
     rng, req, length = random.Random(seed), request(), 100
     for _ in range(30):
-        reserve.set_widths([req], rng.choice([0, 300, 5000]), 1000, rng.random() < 0.3)
+        reserve.set_widths([req], rng.choice([0, 300, 5000]), rng.random() < 0.3)
         req.kv.kv_allocated_len = reserve.reach(req)
         [width] = reserve.take_widths([req])
         assert length + max(width, 8) <= req.kv.kv_allocated_len
