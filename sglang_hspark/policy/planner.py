@@ -75,7 +75,7 @@ class Planner:
             self._spare_ms[True] += PROBES[True] * self._rests[-1].ms
             return self._rests.pop()
         rest = most._replace(tier=len(rows), drafts=False)
-        rest_ms = float(curve.step_ms(*rest)) - curve.lookup_ms if writing else math.inf
+        rest_ms = max(float(curve.step_ms(*rest)) - curve.lookup_ms, 0) if writing else math.inf
 
         rates, most_ms = self._rates(curve, most), self._most_ms(curve, rows, most)
         overhead = rates.overhead_at(most)

@@ -8,6 +8,7 @@ graph pads the batch with a row that was never admitted, for which they change n
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class Plan(NamedTuple):
     cases: Ints  # how the forecast saw each request
     drafts: bool  # whether DSpark runs. If not, `propose` is given the `empty_block`
     context: int  # tokens that the batch holds, about
+    rests: bool = False  # if so, `rest` takes the place of `propose`
 
     @property
     def load(self) -> Load:
@@ -165,7 +167,8 @@ class Policy:
         _send(np.append((size, step.load.tier), step.costs).astype(np.float32), self._terms)
         length = np.minimum(self._length[batch] + shape.chain + 1, shape.context + 1)
         span = int((length - self._start[batch]).max())
-        return Plan(batch, step.load.tier, step.price, span, step.cases, step.load.drafts, context)
+        tier, drafts = step.load.tier, step.load.drafts
+        return Plan(batch, tier, step.price, span, step.cases, drafts, context, step.rests)
 
     def empty_block(self, batch: int) -> tuple[Tensor, Tensor]:
         """The tokens and confidences [batch, gamma] of a drafter that did not run."""
@@ -185,10 +188,24 @@ class Policy:
         chains = choose(candidates, prices, greedy, self.history.length, rows, self._terms[2:])
         return Proposal(rows, chains, allocate(chains.bid, self._terms[:2]))
 
-    def commit(self, proposal: Proposal, verdicts: Tensor) -> Gains:
+    def rest(self, rows: Tensor) -> Proposal:
+        """No chain for anyone, at next to no cost. Never part of a graph."""
+        chains, slots = self._no_chains
+        some = slice(len(rows))
+        return Proposal(rows, Chains(*(f[some] for f in chains)), Slots(*(f[some] for f in slots)))
+
+    @cached_property
+    def _no_chains(self) -> tuple[Chains, Slots]:
+        asks = self._terms.new_zeros(self.shape.pool, 2, self.shape.chain)
+        none = asks[:, 0].clone()
+        zeros, tokens = none[:, 0].int(), none.long() + NO_TOKEN.value
+        chains = Chains(tokens, none, none.int(), none, zeros, zeros, zeros, asks)
+        return chains, Slots(zeros, torch.arange(len(zeros), device=zeros.device).int())
+
+    def commit(self, proposal: Proposal, verdicts: Tensor, rests: bool = False) -> Gains:
         """Accept against the target's `verdicts`, one for each row of the tier, and learn."""
         gains = accept(self.history, *proposal, verdicts)
-        if "learning" in self.setting.ideas:
+        if "learning" in self.setting.ideas and not rests:
             learn(self.model, proposal.chains, proposal.slots.granted, gains)
         return gains
 
@@ -216,13 +233,14 @@ class Policy:
         if (results := self._relay.receive()) is None:
             return
         (plan, tenancy, room), (asks, graft, match, granted, gained, tokens) = results
-        demand = demand_of(asks)
-        self._forecast.observe(plan.cases, demand, room - self._gained[plan.rows])
-        self._gained[plan.rows], self.filled = gained, int((granted + 1).sum())
         stayed = tenancy == self._tenancy[plan.rows]
         rows, run = plan.rows[stayed], (match + gained - 1 - graft) * (gained > graft)
-        self._planner.observe(plan.cases, plan.drafts, granted, gained, run)
-        self._forecast.follow(rows, demand[stayed], run[stayed], (gained > granted)[stayed])
+        if not plan.rests:
+            demand = demand_of(asks)
+            self._forecast.observe(plan.cases, demand, room - self._gained[plan.rows])
+            self._planner.observe(plan.cases, plan.drafts, granted, gained, run)
+            self._forecast.follow(rows, demand[stayed], run[stayed], (gained > granted)[stayed])
+        self._gained[plan.rows], self.filled = gained, int((granted + 1).sum())
         self._length[rows] += gained[stayed]
         if self._respeller:
             wrote = stayed & (run < QUOTING_RUN)

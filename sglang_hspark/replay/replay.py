@@ -140,9 +140,12 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
         if isinstance(policy, Oracle):
             policy.futures = torch.from_numpy(futures[:, :-1])
         greedy = torch.ones(len(rows), dtype=torch.bool)
-        proposal = policy.propose(torch.from_numpy(rows), block, confidence, greedy, plan.span)
+        if plan.rests:
+            proposal = policy.rest(torch.from_numpy(rows))
+        else:
+            proposal = policy.propose(torch.from_numpy(rows), block, confidence, greedy, plan.span)
         verdicts = futures[offset <= proposal.slots.granted.numpy()[:, None]]
-        gains = policy.commit(proposal, torch.from_numpy(verdicts))
+        gains = policy.commit(proposal, torch.from_numpy(verdicts), plan.rests)
         policy.report(plan, proposal, gains)
 
         tier = plan.tier
@@ -151,6 +154,7 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
             tier = tiers[tiers.searchsorted(len(verdicts))]
         load = Load(tier, len(rows), int((prompt + done)[rows].sum()), plan.drafts)
         ms = curve.charged_ms(load, proposal.slots.granted.numpy() + 1)
+        ms -= plan.rests * curve.lookup_ms
         gained = np.minimum(gains.length.numpy(), (total - done)[rows])
         done[rows] += gained
         for row in rows[done[rows] == total[rows]].tolist():

@@ -9,6 +9,7 @@ import time
 from array import array
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 import torch
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
@@ -19,13 +20,14 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draft_input
 
 from sglang_hspark.cost.curve import CostCurve, Experts, Load
-from sglang_hspark.cost.measure import Limits, measure_curve
+from sglang_hspark.cost.measure import SHORT, Limits, measure_curve
 from sglang_hspark.policy.tiers import tiers_up_to
 
 if TYPE_CHECKING:
     from sglang_hspark.worker.worker import HybridSparkWorker
 
 GPU_STEPS = 4  # the host prepares a step while the last one runs, so a few go back to back
+PAIRS = 9  # of steps, that show what resting saves
 MATCH = 64  # tokens that have come round again, at the least
 COMMON_TOKENS = 8192  # vocabularies begin with their commonest tokens
 
@@ -75,7 +77,7 @@ def _spread(worker: "HybridSparkWorker", slots: torch.Tensor) -> None:
         whole.copy_(places % (min(pool.size for pool in pools) // page * page))
 
 
-def _time_step(worker: "HybridSparkWorker", load: Load) -> float:
+def _time_step(worker: "HybridSparkWorker", load: Load, rests: bool = False) -> float:
     policy, device = worker.policy, torch.device(worker.device)
     synchronize = torch.get_device_module(device).synchronize
     rows, context = range(1, load.requests + 1), load.context // load.requests
@@ -90,9 +92,10 @@ def _time_step(worker: "HybridSparkWorker", load: Load) -> float:
         # The target rejects the copy, which must not put off the next step.
         policy.reset()
         policy.history.length.copy_(lengths)
-        worker.step(policy.plan(rows, load.tier)._replace(drafts=load.drafts), batch)
+        worker.step(policy.plan(rows, load.tier)._replace(drafts=load.drafts, rests=rests), batch)
     synchronize()
     ms = 1e3 * (time.perf_counter() - start) / steps
+    worker.verifier.catch_up()
     slots[:, :context].zero_()
     return get_parallel().tp_group.broadcast_object(ms, src=0)
 
@@ -108,4 +111,10 @@ def measure(worker: "HybridSparkWorker", tier_tokens: int, experts: Experts | No
         context=max(shape.context - worker.width - 1, shape.context // 2),
         drafter=shape.drafter,
     )
-    return measure_curve(lambda load: _time_step(worker, load), limits, experts)
+    curve = measure_curve(lambda load: _time_step(worker, load), limits, experts)
+    if worker.verifies_in_graphs:
+        return curve
+    lightest = Load(1, 1, min(SHORT, limits.context), drafts=False)
+    pairs = [[_time_step(worker, lightest, rests) for rests in (False, True)] for _ in range(PAIRS)]
+    saved = float(np.median([looking - resting for looking, resting in pairs]))
+    return msgspec.structs.replace(curve, lookup_ms=round(min(max(saved, 0), curve.base_ms), 3))

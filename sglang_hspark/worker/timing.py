@@ -88,7 +88,9 @@ class StepCosts:
         tier_tokens = given.tier_tokens if given else 1
         tier_tokens = GRAPH_TIER_ROWS if worker.verifies_in_graphs else tier_tokens
         curve = given or self._first_curve(worker, tier_tokens)
-        self._policy.curve = curve = msgspec.structs.replace(curve, tier_tokens=tier_tokens)
+        lookup_ms = 0.0 if worker.verifies_in_graphs else curve.lookup_ms  # a graph never rests
+        curve = msgspec.structs.replace(curve, tier_tokens=tier_tokens, lookup_ms=lookup_ms)
+        self._policy.curve = curve
         if not given:
             self._learner = Learner(curve)
 
@@ -121,6 +123,8 @@ class StepCosts:
         the steps alone, so the ranks meet."""
         if self._learner is None:
             return
+        if plan.rests:  # not a step of the curve's
+            self._stopwatch.interrupt()
         if timed := self._stopwatch.lap(plan.load):
             load, ms = timed  # of the very step whose results the policy has just taken in
             self._window.append((load._replace(filled=self._policy.filled), ms))

@@ -30,6 +30,7 @@ class Verifier:
         """`kv_injector` is the drafter's, if there is one."""
         self.target_worker, self.model_runner = target_worker, target_worker.model_runner
         self.kv_injector, self.width = kv_injector, width
+        self._untaught: list[tuple[torch.Tensor, ...]] = []
 
     def prepare_graphs(self, tiers: list[int], extents: Extents, dtype: torch.dtype) -> None:
         """Before SGLang captures the target: have it do so by our tiers."""
@@ -40,11 +41,15 @@ class Verifier:
         runner.decode_graph_gather_requirements = partial(
             TierRunner.decode_graph_gather_requirements, runner
         )
-        runner.capture_tail_hooks.append(
-            lambda _, output, batch, tier: self._teach(output, batch.out_cache_loc, batch.positions)
-        )
+        runner.capture_tail_hooks.append(self._teach_in_graph)
 
-    def run(self, batch: ScheduleBatch, rows: Rows, extents: Extents) -> GenerationBatchResult:
+    def _teach_in_graph(self, runner: Any, output: Any, batch: Any, tier: int) -> None:
+        self._teach(output.hidden_states, batch.out_cache_loc, batch.positions)
+        output.hidden_states = None
+
+    def run(
+        self, batch: ScheduleBatch, rows: Rows, extents: Extents, rests: bool
+    ) -> GenerationBatchResult:
         plan = self.model_runner.kv_index_translator.plan(
             req_pool_indices=batch.req_pool_indices,
             seq_lens=batch.seq_lens,
@@ -68,15 +73,26 @@ class Verifier:
         result = self.target_worker.forward_batch_generation(
             batch=None, forward_batch=forward_batch, is_verify=True, skip_attn_backend_init=True
         )
-        if not result.can_run_cuda_graph:
-            self._teach(result.logits_output, rows.slot, rows.position)
+        output = result.logits_output
+        if rests and self.kv_injector is not None:
+            lesson = output.hidden_states, rows.slot, rows.position
+            self._untaught.append(tuple(each.clone() for each in lesson))
+        elif not result.can_run_cuda_graph:
+            self._teach(output.hidden_states, rows.slot, rows.position)
+        output.hidden_states = None
         return result
 
-    def _teach(self, output: Any, slots: torch.Tensor, positions: torch.Tensor) -> None:
+    def catch_up(self) -> None:
+        """Teaches the drafter the steps that rested, all at once. They are of one batch, so no
+        slot of theirs has been written since, as long as this comes before any other pass."""
+        if self._untaught:
+            self._teach(*map(torch.cat, zip(*self._untaught, strict=True)))
+            self._untaught.clear()
+
+    def _teach(self, hidden: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor) -> None:
         """The drafter gets every row's hidden state. Those of rejected rows land past the
         request's end, where the next step writes before anything reads."""
         if self.kv_injector is not None:
             self.kv_injector.inject_target_hidden(
-                target_hidden=output.hidden_states, cache_loc=slots, positions=positions
+                target_hidden=hidden, cache_loc=slots, positions=positions
             )
-        output.hidden_states = None

@@ -136,6 +136,7 @@ class HybridSparkWorker(DraftingWorker):
     def _admit(self, batch: ScheduleBatch, on_publish: Publish) -> GenerationBatchResult:
         """Every way into a pool row leads through here: new, cached, chunked or retracted."""
         self.costs.note_prefill()
+        self.verifier.catch_up()
         result = self.prefill(batch, on_publish)
         for req, anchor in zip(batch.reqs, result.next_token_ids, strict=True):
             if req is not batch.chunked_req:
@@ -163,17 +164,19 @@ class HybridSparkWorker(DraftingWorker):
         stages, size, info = self.stages, len(plan.rows), batch.sampling_info
         if batch.seq_lens.is_cuda:
             batch.seq_lens.record_stream(torch.cuda.current_stream())
+        if not plan.rests:
+            self.verifier.catch_up()
         block, graphs = self._block(plan, batch)
         anchor = batch.spec_info.bonus_tokens
         places = Places(stages.table, batch.req_pool_indices, batch.seq_lens, anchor)
         if graphs:
             selection = graphs.select(places, plan.drafts)
         else:
-            selection = stages.select(places, block, plan.span, plan.tier)
+            selection = stages.select(places, block, plan.span, plan.tier, plan.rests)
 
         extras = Extras(batch, places, selection.proposal, grammar_barrier)
         rows = stages.rows(self._rows_to_run(plan))
-        verified = self.verifier.run(batch, rows, stages.extents)
+        verified = self.verifier.run(batch, rows, stages.extents, plan.rests)
         output = verified.logits_output
 
         sampling = Mode.of(info), Settings.of(info)
@@ -183,7 +186,8 @@ class HybridSparkWorker(DraftingWorker):
         else:
             stages.judge(output.next_token_logits, *sampling, block.logits, *options)
         self._tp_sync.sync(SpecTpSyncSite.DSPARK_ACCEPT_SAMPLE, stages.verdicts[: plan.tier])
-        gains, seq_lens = graphs.commit(size, plan.drafts) if graphs else stages.commit(selection)
+        done = graphs.commit(size, plan.drafts) if graphs else stages.commit(selection, plan.rests)
+        gains, seq_lens = done
         self.policy.report(plan, selection.proposal, gains)
 
         extras.attach(output, gains)

@@ -47,6 +47,25 @@ def test_a_step_that_does_not_draft_runs_a_row_a_request_and_is_not_charged_for_
         assert step.ms == pytest.approx(CPU.step_ms(*step.plan.load), rel=0.01)
 
 
+def test_steps_rest_where_the_lookup_earns_less_than_it_takes():
+    dear = replace(CPU, version=2, lookup_ms=4)
+    later = replayed(chats(0.1, count=5), 5, curve=dear)[40:]
+    rested = [step for step in later if step.plan.rests]
+    assert 0.7 * len(later) < len(rested) < 0.9 * len(later)
+    for step in rested:
+        assert step.gains.length.tolist() == [1] * step.plan.tier
+        assert step.ms == pytest.approx(dear.step_ms(*step.plan.load) - 4, rel=0.01)
+
+
+def test_a_copy_is_found_after_a_long_rest():
+    text, dear = list(range(500, 800)), replace(CPU, version=2, lookup_ms=4)
+    served = replayed([trace_of(text, list(range(10, 110)) + text, 0.0)], 1, curve=dear)
+    rests = np.flatnonzero([step.plan.rests for step in served])
+    assert len(rests) > 50
+    assert rests[-1] < 100 + 20
+    assert max(int(step.gains.length) for step in served) > 50
+
+
 def test_probes_find_that_the_drafter_pays_again():
     drafts = [step.plan.drafts for step in replayed(chats(0.1, 2) + chats(0.9, 12), curve=CPU)]
     assert np.mean(drafts[50:250]) < 0.2

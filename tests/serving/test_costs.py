@@ -71,6 +71,34 @@ def test_a_dear_drafter_is_skipped_and_steps_keep_their_bound(tiny, tmp_path, re
     assert not list(tmp_path.glob("cost-*"))
 
 
+def test_resting_steps_are_exact_and_the_drafter_catches_up(tiny, tmp_path, reference):
+    dear = {"verify_ms": [0, 2560], "draft_requests": [1, 2], "draft_ms": [500, 500]}
+    with live_tiny(tmp_path, tiny, curve=CHEAP_ROWS | dear | {"lookup_ms": 9}) as server:
+        with server.steps() as steps:
+            replies = server.generate([[40], [41], [42]], 60, frequency_penalty=2)
+        assert sum(step["offered"] == [-1] for step in steps) > 30
+        assert not any(step["host_reads"] for step in steps)
+        for first, reply in enumerate(replies, start=40):
+            emitted = torch.eye(VOCAB)[reply["output_ids"]]
+            logits = reference.logits([first], reply["output_ids"])
+            penalised = logits - 2 * (emitted.cumsum(0) - emitted)
+            assert penalised.argmax(-1).tolist() == reply["output_ids"]
+
+        # From now on it always drafts: on the KV of those steps, then on that of a prefill.
+        always = f"setattr(policy, 'curve', type(policy.curve)(**{CHEAP_ROWS}))"
+        note = "print(confidence.tolist(), file=open(WATCH / 'sure', 'a'), flush=True)"
+        (tmp_path / "plant").write_text(f"{always}, {note}")
+        server.generate([50], 5)
+        seen = []
+        for cached_tokens in (50, 0):
+            (tmp_path / "sure").write_text("")
+            reply = server.generate([40, *replies[0]["output_ids"][:50]], 2)
+            assert reply["meta_info"]["cached_tokens"] == cached_tokens
+            server.server.http.post(server.server.url + "/flush_cache?timeout=30")
+            seen += json.loads((tmp_path / "sure").read_text().splitlines()[-1])
+    assert seen[0] == pytest.approx(seen[1], abs=1e-5)
+
+
 def test_an_moe_gets_an_expert_term_with_no_flag(tiny, tmp_path, prompts):
     torch.manual_seed(0)
     config = Qwen3MoeConfig(
