@@ -27,7 +27,7 @@ GROWTH_MB = 24  # what the allocators add by chance
 def resident_mb(live):
     port = live.server.url.rpartition(":")[2]
     (root,) = (child for child in psutil.Process().children() if port in child.cmdline())
-    return sum(own.memory_info().rss for own in [root, *root.children(recursive=True)]) / 2**20
+    return [own.memory_info().rss >> 20 for own in [root, *root.children(recursive=True)]]
 
 
 def scene(seed):
@@ -90,7 +90,7 @@ def test_mixed_traffic_gets_plain_decodings_answers(pair, copier, tmp_path):
             tally.update(run_half(pair.plain, hybrid, half))
             memory.append(resident_mb(hybrid))
     print(f"\n{REQUESTS} requests: {dict(tally)}")
-    print("resident MB, halfway and at the end: {:.0f}, {:.0f}".format(*memory))
+    print("resident MB by process, halfway and at the end: {}, {}".format(*memory))
     assert all(tally.values())
     if REQUESTS >= 2 * WARM_UP:
-        assert memory[1] - memory[0] < GROWTH_MB
+        assert sum(memory[1]) - sum(memory[0]) < GROWTH_MB
