@@ -4,6 +4,7 @@ At the few rows of a decode step, that is two to three times as fast as `F.linea
 a second copy of each weight: SGLang slices, shares and updates the plain one.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from sglang.srt.layers.quantization.unquant import (
 from torch import Tensor
 
 TYPICAL_ROWS = 16
+# oneDNN keeps a kernel for each shape and row count. Chains and prompts have so many row counts
+# that its own limit of 1,024 lets a server grow for thousands of requests.
+KERNELS_KEPT = 256
 
 
 class _Packed:
@@ -40,6 +44,8 @@ def _can_pack(dtype: torch.dtype) -> bool:
 
 def pack_weights(model: torch.nn.Module) -> None:
     """Call it again whenever the weights change."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(KERNELS_KEPT))
     head = getattr(model, "lm_head", None)
     layer: Any
     for layer in model.modules():
