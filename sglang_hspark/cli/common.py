@@ -14,6 +14,8 @@ from sglang_hspark.errors import InputError
 
 Loaded = TypeVar("Loaded")
 
+PICTURES = (".png", ".svg", ".pdf")
+
 console = Console(highlight=False, markup=False, emoji=False)
 
 
@@ -40,6 +42,12 @@ def check_output(path: Path, *inputs: Path) -> None:
         raise InputError(f"cannot write {path}: permission denied")
     if path.resolve() in [given.resolve() for given in inputs]:
         raise InputError(f"cannot write {path}: it is an input")
+
+
+def check_picture(path: Path, *inputs: Path) -> None:
+    check_output(path, *inputs)
+    if path.suffix.lower() not in PICTURES:
+        raise InputError(f"cannot draw {path}: end its name in {', '.join(PICTURES)}")
 
 
 @cache

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from rich.table import Column, Table
 
-from sglang_hspark.cli.common import check_output, console, progress_bar, tokenizer_of
-from sglang_hspark.cli.replay import PICTURES
+from sglang_hspark.cli.common import check_picture, console, progress_bar, tokenizer_of
 from sglang_hspark.errors import InputError
 from sglang_hspark.experts.overlaps import Overlaps
 from sglang_hspark.experts.report import Speculation, report
@@ -73,9 +72,7 @@ def _check_options(args: Namespace) -> None:
     if args.apart is not None and not args.overlaps:
         raise InputError("--apart goes with --overlaps")
     if args.plot:
-        check_output(args.plot, *filter(None, [args.text, args.check]))
-        if args.plot.suffix.lower() not in PICTURES:
-            raise InputError(f"cannot draw {args.plot}: end its name in {', '.join(PICTURES)}")
+        check_picture(args.plot, *filter(None, [args.text, args.check]))
 
 
 def _read(path: Path | None, tokens: int) -> Text:

@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 
 from rich.table import Table
 
-from sglang_hspark.cli.common import check_output, console, load, progress_bar, tokenizer_of
+from sglang_hspark.cli.common import check_picture, console, load, progress_bar, tokenizer_of
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.drafters import SMALL_MODEL
 from sglang_hspark.errors import InputError
 from sglang_hspark.policy.calibration import SHIPPED, Calibration
 from sglang_hspark.policy.settings import HSPARK, SETTINGS, Setting
 from sglang_hspark.replay.files import Trace, read_traces
-
-PICTURES = (".png", ".svg", ".pdf")
 
 
 class Cell(NamedTuple):
@@ -58,9 +56,7 @@ Results = dict[Cell, dict[str, Any]]
 
 def run(args: Namespace) -> None:
     if args.plot:
-        check_output(args.plot)
-        if args.plot.suffix.lower() not in PICTURES:
-            raise InputError(f"cannot draw {args.plot}: end its name in {', '.join(PICTURES)}")
+        check_picture(args.plot)
     curves = {path: load(CostCurve.load, path, "cost curve") for path in args.cost_curve}
     calibration = load(Calibration.load, args.calibration or SHIPPED, "calibration")
     files = {path: _read(path, args.max_chain) for path in args.traces}

@@ -132,7 +132,7 @@ def test_the_flashinfer_filters_get_what_they_take(monkeypatch, mode):
     kernel = SimpleNamespace(sampling_backend="flashinfer")
     monkeypatch.setattr(sampling, "get_exec", lambda: SimpleNamespace(kernel=kernel))
     own.min_p.zero_()
-    assert sampling._support(probs, own, mode).tolist() == [[False, True, False]]
+    assert sampling.support(probs, own, mode).tolist() == [[False, True, False]]
 
 
 @pytest.mark.parametrize(
@@ -148,6 +148,8 @@ def test_the_flashinfer_filters_get_what_they_take(monkeypatch, mode):
         ("sm100", {"backend": "trtllm_mla", "mla": True}, "max-chain 15"),
         ("sm100", {"backend": "trtllm_mla", "mla": True, "width": 16}, None),
         ("sm120", {"backend": "flashinfer", "kv": "nvfp4"}, "--kv-cache-dtype nvfp4"),
+        ("sm80", {"backend": "flashinfer", "seeds": True}, "deterministic.*backend fa3"),
+        ("sm90", {"backend": "fa3", "seeds": True}, None),
         ("sm90", {"backend": "fa3", "graphs": "breakable"}, "--cuda-graph-backend-decode full"),
     ],
 )
@@ -162,6 +164,7 @@ def test_each_card_takes_its_default_attention_and_names_what_it_cannot(
         speculative_attention_mode="prefill",
         speculative_num_draft_tokens=settings.get("width", 256),
         kv_cache_dtype=settings.get("kv", "auto"),
+        enable_deterministic_inference="seeds" in settings,
     )
     platform = SimpleNamespace(**{f"is_sm{n}": card == f"sm{n}" for n in (90, 100, 120)})
     monkeypatch.setattr(refusals, "resolving_view", lambda _: cfg)
