@@ -72,8 +72,28 @@ def serve(
     env: Mapping[str, str] | None = None,
 ) -> Iterator[Server]:
     """A server that is ready for requests, on a free local port. It never outlives the block."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    with _reserved_port() as port, _running(port, flags, log, launcher, env) as server:
+        yield server
+
+
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """The server binds it only once it has loaded, and by then its own ranks have opened sockets on
+    ports that the kernel chose. A port that is bound but not listening is kept from those."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextmanager
+def _running(
+    port: int,
+    flags: Sequence[str],
+    log: Path,
+    launcher: Sequence[str],
+    env: Mapping[str, str] | None,
+) -> Iterator[Server]:
     command = [sys.executable, *launcher, *flags, "--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as output, connect(f"http://127.0.0.1:{port}") as server:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
