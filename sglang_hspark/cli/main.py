@@ -27,7 +27,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, others = parser.parse_known_args(argv)
     if "server_flags" in args and (not others or others[0].startswith("-")):
         args.server_flags = others
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped
+        # So that the server is stopped. A script's background job starts with SIGINT ignored,
+        # but its server would still die of one.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
 
