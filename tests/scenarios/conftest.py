@@ -31,8 +31,8 @@ def pair(copier, tmp_path_factory):
         OMP_NUM_THREADS="1",
         SGLANG_FORCE_STREAM_INTERVAL="1000000",
     )
-    flags = "--chunked-prefill-size", 192
-    hybrid = live_hybrid(tmp_path_factory.mktemp("hybrid"), copier, *flags, curve=FREE_ROWS)
+    flags, options = ("--chunked-prefill-size", 192), {"curve": FREE_ROWS, "WHOLE_CHAINS": "1"}
+    hybrid = live_hybrid(tmp_path_factory.mktemp("hybrid"), copier, *flags, **options)
     with ExitStack() as stack:
         yield Pair(*together(stack.enter_context, [plain, hybrid]))
 

@@ -2,6 +2,7 @@
 
 While a file WATCH/plant exists, its text is evaluated in the middle of every step.
 FAULT names a fault of `faults` to plant. WATCH_READS=0 saves the time of looking for host reads.
+WHOLE_CHAINS=1 gives every step room for all its chains.
 """
 
 import json
@@ -94,6 +95,16 @@ if torch.cuda.device_count():
     stand_ins.install_where_missing()
 if fault := os.environ.get("FAULT"):
     getattr(faults, fault)()
+
+
+if os.environ.get("WHOLE_CHAINS") == "1":
+
+    @plugin_hook("sglang_hspark.policy.policy.Policy.plan", HookType.AROUND)
+    def plan_the_widest_tier(original, policy, rows):
+        """A forecast tier cuts chains by which requests happened to arrive together."""
+        return original(
+            policy, rows, min(len(rows) * (policy.shape.chain + 1), policy.shape.row_cap)
+        )
 
 
 if triton.knobs.runtime.interpret:
