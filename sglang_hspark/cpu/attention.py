@@ -4,6 +4,7 @@ Lengths stay in tensors up to the one opaque operator that reads them, as they d
 attention kernel. So the rest of the step runs as it would there: with no host read.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,8 +15,28 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 
+from sglang_hspark.cpu.operators import opaque
 
-def _attend(
+
+@lru_cache(maxsize=1)  # the layers of a pass share them
+def _masks(
+    lengths: tuple[tuple[int, int], ...], group: int, causal: bool, window: int, dtype: torch.dtype
+) -> list[Tensor | None]:
+    """For each request's tokens before this pass and rows in it, with a `group` of heads a row."""
+
+    def mask_of(before: int, count: int) -> Tensor | None:
+        if window < 0 and not (causal and count > 1):
+            return None
+        mask = torch.full((count, before + count), -torch.inf, dtype=dtype)
+        ahead = mask.triu(before + 1) if causal else torch.zeros_like(mask)
+        mask = ahead + mask.tril(before - window - 1) if window >= 0 else ahead
+        return mask.repeat_interleave(group, dim=0)
+
+    return [mask_of(*own) for own in lengths]
+
+
+@opaque
+def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -32,7 +53,10 @@ def _attend(
     """
     heads, kv_heads = queries.shape[1], keys.shape[1]
     out, first = queries.new_zeros(len(queries), heads, values.shape[2]), 0
-    for row, before, count in requests.tolist():
+    batch = requests.tolist()
+    lengths = tuple((before, count) for _, before, count in batch)
+    masks = _masks(lengths, heads // kv_heads, causal, window, out.dtype)
+    for (row, before, count), mask in zip(batch, masks, strict=True):
         if count == 0:
             continue
         own = slots[row, : before + count]
@@ -40,21 +64,10 @@ def _attend(
         k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
         # The heads that share a KV head count as more rows of one, which SDPA runs far faster.
         q = queries[first : first + count].unflatten(1, (kv_heads, -1)).transpose(0, 1)
-        mask = None
-        if (causal and count > 1) or window >= 0:
-            mask = q.new_full((count, len(own)), -torch.inf)
-            ahead = mask.triu(before + 1) if causal else torch.zeros_like(mask)
-            mask = ahead + mask.tril(before - window - 1) if window >= 0 else ahead
-            mask = mask.repeat_interleave(heads // kv_heads, dim=0)
         seen = F.scaled_dot_product_attention(q.flatten(1, 2)[None], k, v, mask, scale=scale)
         out[first : first + count] = seen[0].unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)
         first += count
     return out
-
-
-_library = torch.library.Library("hspark", "DEF")
-_library.define("attend" + torch.library.infer_schema(_attend, mutates_args=()))
-_library.impl("attend", _attend, "CPU")
 
 
 class CpuAttention(AttentionBackend):
@@ -65,6 +78,8 @@ class CpuAttention(AttentionBackend):
     def __init__(self, runner: Any) -> None:
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
+        # For the dense layers of a pass that may end in empty rows: all its rows, and those before.
+        self.filling: tuple[int, Tensor] | None = None
 
     def support_triton(self) -> bool:
         return False
@@ -76,10 +91,13 @@ class CpuAttention(AttentionBackend):
         return 1
 
     def init_forward_metadata_in_graph(self, batch: ForwardBatch) -> None:
+        self.filling = None
         if batch.forward_mode.is_target_verify():
             before, count = batch.seq_lens, batch.spec_info.draft_token_num
             if (layout := batch.spec_info.ragged_verify_layout) is not None:
                 count = layout.verify_lens
+                if (rows := len(batch.input_ids)) > len(count):
+                    self.filling = rows, count.sum()
         elif batch.forward_mode.is_decode():
             before, count = batch.seq_lens - 1, 1
         else:
@@ -99,7 +117,7 @@ class CpuAttention(AttentionBackend):
         pool = self.token_to_kv_pool
         if save_kv_cache and k is not None:
             pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc), k, v)
-        return torch.ops.hspark.attend(
+        return attend(
             q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),
             *pool.get_kv_buffer(layer.layer_id),
             self.req_to_token_pool.req_to_token,

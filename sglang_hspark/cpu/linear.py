@@ -2,17 +2,23 @@
 
 At the few rows of a decode step, that is two to three times as fast as `F.linear`. The price is
 a second copy of each weight: SGLang slices, shares and updates the plain one.
+
+They skip the empty rows at the end of a tier, which would cost a CPU as much as the others.
 """
 
 import os
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from sglang.srt.layers.quantization.unquant import (
     UnquantizedEmbeddingMethod,
     UnquantizedLinearMethod,
 )
+from sglang.srt.model_executor.forward_context import get_attn_backend, has_forward_context
 from torch import Tensor
+
+from sglang_hspark.cpu.operators import opaque
 
 TYPICAL_ROWS = 16
 # oneDNN keeps a kernel for each shape and row count. Chains and prompts have so many row counts
@@ -20,10 +26,25 @@ TYPICAL_ROWS = 16
 KERNELS_KEPT = 256
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+@opaque
+def linear_on_filled(x: Tensor, weight: Tensor, bias: Tensor | None, filled: Tensor) -> Tensor:
+    """Gives zeros past the first `filled` rows."""
+    if (empty := x.shape[0] - int(filled)) <= 0:
+        return _linear(x, weight, bias)
+    return F.pad(_linear(x[:-empty], weight, bias), (0, 0, 0, empty))
+
+
 class _Packed:
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         x = x.to(layer.weight.dtype)
-        return torch.ops.mkldnn._linear_pointwise(x, layer.packed_weight, bias, "none", [], "")
+        filling = has_forward_context() and getattr(get_attn_backend(), "filling", None)
+        if filling and x.shape[:-1] == filling[:1]:
+            return linear_on_filled(x, layer.packed_weight, bias, filling[1])
+        return _linear(x, layer.packed_weight, bias)
 
 
 class PackedLinear(_Packed, UnquantizedLinearMethod):
