@@ -31,6 +31,10 @@ Number = TypeVar("Number", Tensor, float)
 ABOVE_PRICE = tl.constexpr(10)
 
 BREAKS = tl.constexpr(0.75)  # a token breaks so often in run + `lead` times
+# A token that is shakier than its run suggests counts as one whose run + `lead` is this over its
+# own chance of breaking, down to TYPICAL_RUN. That is under BREAKS: a break spoils two steps.
+OWN_RUN = tl.constexpr(0.5)
+SHAKIEST = tl.constexpr(4)  # one weak spot is no steady rate: it divides a run by this at the most
 TYPICAL_RUN = tl.constexpr(8)  # candidates are compared at the value of a token with this run
 
 
@@ -117,8 +121,11 @@ def choose_torch(
     run *= greedy[:, None, None] | (position >= 0)
     depth = run.maximum(offset).clamp_(max=chain - 1)
     slot = slots[depth]
-    value = value_torch((run + lead).maximum(novel_run), overhead[..., None], later[depth])
-    savings = survival[request[:, None], pair] * value
+    chances = survival[request[:, None], pair]
+    before = F.pad(chances, (1, -1), value=1.0)
+    own = before * OWN_RUN.value / (before - chances).clamp_(min=1e-30)
+    run = (run + lead).minimum(own.clamp_(min=TYPICAL_RUN.value).maximum(run / SHAKIEST.value))
+    savings = chances * value_torch(run.maximum(novel_run), overhead[..., None], later[depth])
     savings.masked_fill_(savings < slot - empty, 0)
     bid = (1 - slot / (slot + savings))[:, 0].cummin(-1).values
     fields = (field[request, chosen] for field in (*candidates[:3], *prices))
@@ -135,13 +142,18 @@ def _value(run: tl.tensor, overhead: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _saving(
-    chances: tl.tensor, run: tl.tensor, overhead: tl.tensor, costs: tl.tensor, CHAIN: tl.constexpr
+    survivals: tl.tensor, run: tl.tensor, overhead: tl.tensor, costs: tl.tensor, CHAIN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of each token in a chain, and its slot's cost."""
-    depth = tl.minimum(tl.maximum(run, tl.arange(0, chances.shape[0])), CHAIN - 1)
+    offsets = tl.arange(0, run.shape[0])
+    chances = tl.load(survivals + offsets, mask=offsets < CHAIN, other=0.0)
+    before = tl.load(survivals + offsets - 1, mask=(offsets > 0) & (offsets < CHAIN), other=1.0)
+    depth = tl.minimum(tl.maximum(run, offsets), CHAIN - 1)
     slot, row = tl.load(costs + DEPTHS + depth), tl.load(costs + DEPTHS + CHAIN + depth)
-    run = tl.maximum(run + tl.load(costs + 4), tl.load(costs + 3))
-    saving = chances * _value(run, overhead, row)
+    own = tl.maximum(before * OWN_RUN / tl.maximum(before - chances, 1e-30), TYPICAL_RUN)
+    own = tl.maximum(own, run / SHAKIEST)
+    counted = tl.maximum(tl.minimum(run + tl.load(costs + 4), own), tl.load(costs + 3))
+    saving = chances * _value(counted, overhead, row)
     return tl.where(saving < slot - tl.load(costs + 5), 0.0, saving), slot
 
 
@@ -209,13 +221,12 @@ def _choose(
     tl.store(out_profiles + write, tl.load(profiles + read, mask=kept), mask=kept)
     match, position = tl.load(matches + first + chosen), offsets - chosen
     run = tl.where(greedy | (position >= 0), tl.maximum(match + position, 0), 0)
-    chances = tl.load(survivals + read, mask=kept, other=0.0)
-    tl.store(out_survivals + write, chances, mask=kept)
-    saving, slot = _saving(chances, run, overhead, costs, CHAIN)
+    tl.store(out_survivals + write, tl.load(survivals + read, mask=kept), mask=kept)
+    saving, slot = _saving(survivals + (first + chosen) * CHAIN, run, overhead, costs, CHAIN)
     bid = 1 - slot / (slot + saving)
     tl.store(out_bids + write, tl.associative_scan(bid, 0, _lower), mask=kept)
-    chances = tl.load(survivals + first * CHAIN + offsets, mask=kept, other=0.0)
-    alone, _ = _saving(chances, tl.load(matches + first) + offsets, overhead, costs, CHAIN)
+    run = tl.load(matches + first) + offsets
+    alone, _ = _saving(survivals + first * CHAIN, run, overhead, costs, CHAIN)
     asks = out_asks + 2 * request * CHAIN + offsets
     tl.store(asks, 1 - 1 / (1 + saving), mask=kept)
     tl.store(asks + CHAIN, 1 - 1 / (1 + alone), mask=kept)

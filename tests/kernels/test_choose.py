@@ -78,6 +78,12 @@ def test_a_token_deep_in_a_copy_bids_less_than_a_novel_one():
     assert novel[1] > deep[0] > 1 / 3
 
 
+def test_a_copy_that_keeps_breaking_is_dearer_to_get_later_than_a_sure_one():
+    survival = [[[0.5, 0.45], [0, 0]], [[0.451, 0.45], [0, 0]]]
+    shaky, sure = choose_among(survival, True, 1, 20, match=60).asks[:, 0, 1]
+    assert shaky / (1 - shaky) > 1.5 * sure / (1 - sure)
+
+
 def test_a_request_with_more_context_bids_more():
     short, long = choose_among([[[0.5, 0.4], [0, 0]]] * 2, True, 1, 20, 0.01).bid
     assert (long > short).all()
