@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 DRAFTERS = ("dspark", "copy")
+SOURCES = (*DRAFTERS, "target")
 STAGES = ("drafted", "verified", "accepted")
 CHAINS = ("none", "dspark", "copy", "graft")
 
@@ -36,7 +37,7 @@ class Counts(NamedTuple):
 
     @property
     def sources(self) -> dict[str, int]:
-        return self.by("accepted") | {"target": self.target}
+        return dict(zip(SOURCES, (*self.by("accepted").values(), self.target), strict=True))
 
     @property
     def labels(self) -> str:

@@ -12,7 +12,6 @@ from sglang_hspark.policy.settings import DSPARK, HSPARK, LONGEST_CHAIN, PAPER, 
 
 ALGORITHM = "HYBRID_SPARK"
 SOURCES_KEY, COUNTS_KEY, LABELS_KEY = "hspark_sources", "hspark", "hspark_labels"  # in meta_info
-SOURCES = ("dspark", "copy", "target")
 
 RECORD = "record"  # the policy that `hspark record` serves with
 BLOCKS_KEY = "hspark_blocks"  # in its replies' meta_info

@@ -11,7 +11,8 @@ from typing import Any
 from sglang.srt.utils.common import ceil_align
 
 from hspark_patches.hooks import Hook
-from sglang_hspark.worker.reserve import NARROW, reach, set_widths
+from sglang_hspark.policy.settings import BLOCK_ROWS
+from sglang_hspark.worker.reserve import reach, set_widths
 
 
 def _lengths(
@@ -35,7 +36,7 @@ def _fit_to_pool(scheduler: Any, batch: Any) -> None:
 
     allocator = batch.token_to_kv_pool_allocator
     ends = ((req.kv, ceil_align(reach(req), allocator.page_size)) for req in reqs)
-    if surplus := [(kv, end) for kv, end in ends if kv.kv_allocated_len > end + NARROW]:
+    if surplus := [(kv, end) for kv, end in ends if kv.kv_allocated_len > end + BLOCK_ROWS]:
         allocator.free_group_begin()
         for kv, end in surplus:
             batch.tree_cache.free_kv_row(kv, [(end, kv.kv_allocated_len)])

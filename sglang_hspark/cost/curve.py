@@ -27,6 +27,7 @@ class Load(NamedTuple):
     context: Any  # tokens that the requests hold between them
     drafts: Any = True
     filled: Any = math.inf  # rows that hold a token, if not all. Others read and wake nothing
+    rests: Any = False  # nothing is looked up, and each request has one row
 
 
 def _check_points(names: str, counts: Sequence[int], *values: Sequence[float]) -> None:
@@ -94,7 +95,8 @@ class CostCurve(
     draft_requests: list[Count] = []
     draft_ms: list[Milliseconds] = []
     draft_per_context_token_ms: Milliseconds = 0.0
-    lookup_ms: Milliseconds = 0.0  # the part of a step that it saves by resting
+    empty_row_ms: Milliseconds | None = None  # if given, the rows' points are for filled rows alone
+    lookup_ms: Milliseconds = 0.0  # the part of `base_ms` that a step saves by resting
     experts: Experts | None = None
     measured_on: dict[str, str] = {}
 
@@ -106,6 +108,8 @@ class CostCurve(
             _check_points("draft_requests draft_ms", self.draft_requests, self.draft_ms)
         if self.step_ms(np.array([1]), 1, 0, drafts=False)[0] == 0:
             raise ValueError("a step must take some time, but base_ms is 0")
+        if self.lookup_ms and self.lookup_ms >= self.base_ms:
+            raise ValueError("lookup_ms is a part of base_ms, so it must be less")
 
     @classmethod
     def load(cls, path: str | Path) -> "CostCurve":
@@ -116,16 +120,28 @@ class CostCurve(
             raise ValueError("it is nested too deeply") from error
 
     def step_ms(
-        self, tiers: Any, requests: Any, context: Any, drafts: Any = True, filled: Any = math.inf
+        self,
+        tiers: Any,
+        requests: Any,
+        context: Any,
+        drafts: Any = True,
+        filled: Any = math.inf,
+        rests: Any = False,
     ) -> Floats:
         """Of a Load, or of each in arrays that broadcast."""
         fixed = self.base_ms + self.per_request_ms * requests + self.per_context_token_ms * context
-        ms = fixed + _along(tiers, self.verify_tokens, self.verify_ms)
         filled = np.minimum(filled, tiers)
+        computed = self.computed(tiers, filled)
+        ms = fixed + _along(computed, self.verify_tokens, self.verify_ms)
+        ms = ms + (self.empty_row_ms or 0) * (tiers - computed)
         ms = ms + filled * (self.per_row_context_token_ms * context / requests)
         if self.experts:
             ms = ms + self.experts.ms * self.experts.touched(filled, requests)
-        return ms + drafts * self.drafter_ms(requests, context)
+        return ms + drafts * self.drafter_ms(requests, context) - rests * self.lookup_ms
+
+    def computed(self, tiers: Any, filled: Any) -> Any:
+        """The rows that go through the dense layers."""
+        return tiers if self.empty_row_ms is None else filled
 
     def drafter_ms(self, requests: Any, context: Any) -> Any:
         if not self.draft_ms:

@@ -27,12 +27,16 @@ FIRM = 1e3  # the weight of a condition that must hold
 def _landmarks(curve: CostCurve) -> Load:
     """Steps of all kinds. A change to the curve is as large as its effect on these."""
     crowds = {*CROWDS[:3], *curve.draft_requests} - {0}
-    return stacked(
-        Load(max(rows, requests), requests, requests * context, drafts)
-        for rows, requests, context, drafts in product(
-            curve.verify_tokens, crowds, (SHORT, LONG), (False, True)
+    fills = (1,) if curve.empty_row_ms is None else (0, 1)
+    loads = [
+        Load(max(rows, requests), requests, requests * context, drafts, max(rows * full, requests))
+        for rows, requests, context, drafts, full in product(
+            curve.verify_tokens, crowds, (SHORT, LONG), (False, True), fills
         )
-    )
+    ]
+    if curve.lookup_ms:
+        loads += [Load(size, size, size * SHORT, False, size, rests=True) for size in crowds]
+    return stacked(loads)
 
 
 def _shares(terms: Floats, weights: Floats) -> Floats:

@@ -22,11 +22,15 @@ def _ramps(at: Floats, counts: Sequence[int]) -> list[Floats]:
 
 
 def terms_of(curve: CostCurve, loads: Load) -> Floats:
-    """[steps, terms]: SCALARS, the stretches of rows, the experts, and the drafter."""
-    tier, requests, context, drafts, filled = loads
+    """[steps, terms]: SCALARS, the stretches of rows, empty rows, looking up, experts, drafter."""
+    tier, requests, context, drafts, filled, rests = loads
     filled = np.minimum(filled, tier)
     terms = [np.ones_like(tier), requests, context, filled * context / requests]
-    terms += _ramps(tier, curve.verify_tokens)
+    terms += _ramps(curve.computed(tier, filled), curve.verify_tokens)
+    if curve.empty_row_ms is not None:
+        terms.append(tier - filled)
+    if curve.lookup_ms:
+        terms.append(1 - rests)
     if curve.experts:
         terms.append(curve.experts.touched(filled, requests))
     if curve.draft_ms:
@@ -36,7 +40,11 @@ def terms_of(curve: CostCurve, loads: Load) -> Floats:
 
 def weights_of(curve: CostCurve) -> Floats:
     weights = [*(getattr(curve, name) for name in SCALARS), *np.diff(curve.verify_ms)]
-    weights[0] += curve.verify_ms[0]
+    weights[0] += curve.verify_ms[0] - curve.lookup_ms
+    if curve.empty_row_ms is not None:
+        weights.append(curve.empty_row_ms)
+    if curve.lookup_ms:
+        weights.append(curve.lookup_ms)
     if curve.experts:
         weights.append(curve.experts.ms)
     if curve.draft_ms:
@@ -55,13 +63,18 @@ def bends_of(curve: CostCurve, ms: Floats) -> Floats:
 
 def weighted(curve: CostCurve, weights: Floats) -> CostCurve:
     """The curve with the same points, and these weights."""
-    ends = np.cumsum([len(SCALARS), len(curve.verify_tokens) - 1, bool(curve.experts)])
-    scalars, rows, experts, drafter = np.split(weights, ends)
-    scalars = scalars.clip(min=[1e-3, 0, 0, 0])
+    optional = curve.empty_row_ms is not None, bool(curve.lookup_ms), bool(curve.experts)
+    ends = np.cumsum([len(SCALARS), len(curve.verify_tokens) - 1, *optional])
+    scalars, rows, empty, lookup, experts, drafter = np.split(weights.copy(), ends)
+    scalars[0] = max(scalars[0], 1e-3 * (1 + lookup.sum())) + lookup.sum()
     fields: dict[str, object] = dict(zip(SCALARS, _rounded(scalars), strict=True))
     fields["verify_ms"] = [0.0, *_rounded(rows.cumsum())]
     # A prefill is one very wide step.
     (fields["prefill_token_ms"],) = _rounded(rows[-1:] / np.diff(curve.verify_tokens[-2:]))
+    if curve.empty_row_ms is not None:
+        (fields["empty_row_ms"],) = _rounded(empty)
+    if curve.lookup_ms:
+        (fields["lookup_ms"],) = _rounded(lookup.clip(min=1e-6))
     if curve.experts:
         fields["experts"] = msgspec.structs.replace(curve.experts, ms=_rounded(experts)[0])
     if curve.draft_ms:

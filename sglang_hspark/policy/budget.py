@@ -22,7 +22,7 @@ class Rates(NamedTuple):
     row_ms: float
     overhead: float  # of a request, before it verifies any row
     per_context_token: float  # more overhead
-    empty_slot: float  # the part of a row that no expert takes
+    empty_slot: float  # the part of a row that is paid though no token fills it
 
     def overhead_at(self, load: Load) -> float:
         return self.overhead + self.per_context_token * load.context / load.requests
@@ -42,11 +42,9 @@ def rates_of(curve: CostCurve, batch: int, context: int, row_cap: int, drafts: b
     row_ms = (most - least) / rows + curve.per_row_context_token_ms * context / batch
     row_ms = max(row_ms, least / batch / MOST_OVERHEAD, 1e-9)
     per_token = curve.per_context_token_ms + drafts * curve.draft_per_context_token_ms
-    experts_ms = 0.0
-    if curve.experts:
-        experts_ms = curve.experts.ms * float(np.diff(curve.experts.touched(tiers, batch))[0])
+    filling_ms = most - float(curve.step_ms(tiers[1], batch, 0, drafts, filled=batch))
     overhead = max(least / batch / row_ms - 1, 0)
-    return Rates(row_ms, overhead, per_token / row_ms, 1 - experts_ms / rows / row_ms)
+    return Rates(row_ms, overhead, per_token / row_ms, min(1 - filling_ms / rows / row_ms, 1))
 
 
 def slot_costs(curve: CostCurve, rates: Rates, load: Load, chain: int) -> Floats:
@@ -62,9 +60,7 @@ def slot_costs(curve: CostCurve, rates: Rates, load: Load, chain: int) -> Floats
 def later_costs(curve: CostCurve, rates: Rates, load: Load, chain: int, row_cap: int) -> Floats:
     """In rows, for a token at each depth: a row's mean cost in the chain that would take it later.
     Where a step's first rows are its dearest, that is above 1. Were it taken for 1, no copy would
-    seem worth those first rows. A curve of the first format is priced as it always was."""
-    if curve.version == 1:
-        return np.ones(chain)
+    seem worth those first rows."""
     batch, reach = load.requests, 1 + np.arange(chain) / RUN_A_TOKEN
     rows = np.minimum(batch * reach, max(row_cap - batch, 1))
     ms = curve.step_ms(batch + np.append(0, rows), batch, load.context)
@@ -89,10 +85,10 @@ def best_budget(
     slots = (tiers - batch).astype(np.float32)[:, None, None]
     gain = (np.minimum(demand, slots) @ _INCREMENTS).sum(axis=1) / len(demand)
     if row_ms is not None:
-        net_ms = gain * row_ms - step_ms
-        if curve.experts:  # a tier that the chains do not fill wakes fewer
+        if curve.experts or curve.empty_row_ms is not None:  # a row that stays empty costs less
             filled = most._replace(tier=tiers[:, None], filled=batch + demand[:, 0])
-            net_ms += step_ms - curve.step_ms(*filled).mean(axis=1)
+            step_ms = curve.step_ms(*filled).mean(axis=1)
+        net_ms = gain * row_ms - step_ms
         best = net_ms.argmax()
         return Budget(int(tiers[best]), 1.0, float(step_ms[best]), float(net_ms[best]))
     goodput = (batch + gain) / step_ms

@@ -6,8 +6,8 @@ situation, and deals them out to the batch in several scenarios. Until it has an
 taken to look as it last did, and an unbroken copy to go on.
 
 Each demand is a pair: the chain's, and what the lookup alone would have asked for. Steps with and
-without DSpark are kept apart. So can be requests that edit, whose novel text soon gives way to a
-copy, and others, whose does not: else a spell of edits would buy a later chat empty rows.
+without DSpark are kept apart. So are requests that edit, whose novel text soon gives way to a
+copy, those that may, and those with little to copy: else edits would buy a later chat empty rows.
 """
 
 import numpy as np
@@ -24,8 +24,9 @@ SITUATIONS = COPYING + len(COPY_RUNS)
 ROOM_TO_TELL = (16, 16, 16, 16, 64, 128, 192)  # by situation: about the most that it asks for
 
 EDITING_RUN, EDITING_STEPS = 32, 16  # a request edits for so many steps after such a run
+LONG_PROMPT = 96  # tokens; a request with as many, or with a prediction, has much to copy from
 FIRST_CHANCE = 0.8
-KINDS = 2 * SITUATIONS  # of requests that do not edit, then of those that do
+KINDS = 3 * SITUATIONS  # of requests with little to copy from, with much, and of those that edit
 
 CHAIN, ALONE = range(2)  # in a pair
 
@@ -59,6 +60,7 @@ class Forecast:
         self._run = np.zeros(pool, np.int64)
         self.novel_steps = np.zeros(pool, np.int64)  # a request's latest, in a row
         self._editing = np.zeros(pool, np.int64)  # steps to go
+        self._has_much = np.zeros(pool, bool)
         self._seen = np.zeros(self.cases, np.int64)
         # A ring for each case, then each pool row's last demand.
         self._rings = self.cases * KEPT
@@ -67,20 +69,26 @@ class Forecast:
     def reset(self) -> None:
         self._seen[:] = 0
 
-    def admit(self, row: int) -> None:
+    def admit(self, row: int, prompt: int = 0, predicts: bool = False) -> None:
         self._situation[row], self.novel_steps[row] = FIRST_STEP, 0
-        self._editing[row] = 0
+        self._editing[row], self._has_much[row] = 0, predicts or prompt >= LONG_PROMPT
 
-    def cases_of(self, rows: Ints, overhead: float, wary: bool = False) -> Ints:
-        """Once a step: each request's case, if DSpark drafts. A `wary` forecast keeps requests that
-        edit apart, and does not take a first block for certain."""
+    def cases_of(self, rows: Ints, overhead: float) -> Ints:
+        """Once a step: each request's case, if DSpark drafts."""
         situation = self._situation[rows]
         if len(new := rows[situation == FIRST_STEP]):  # gamma tokens of novel text
-            survival = (FIRST_CHANCE if wary else 1) ** np.arange(1, self._gamma + 1)[:, None]
+            survival = (FIRST_CHANCE if self._learns else 1) ** np.arange(1, self._gamma + 1)[
+                :, None
+            ]
             self._demands[self._rings + new] = (survival * (1 + overhead / 4) >= SAVINGS).sum(0)
             self._situation[new] = SECOND_STEP
-        kind = situation + SITUATIONS * (wary & (self._editing[rows] > 0))
+        kind = situation + SITUATIONS * np.where(self._editing[rows] > 0, 2, self._has_much[rows])
         return min(int(overhead).bit_length() // 2, REGIMES - 1) * KINDS + kind
+
+    def all_write(self, rows: Ints) -> bool:
+        """New text, which is neither the lead-in to an edit nor a pause in one."""
+        early = self._has_much[rows] & (self.novel_steps[rows] < EDITING_STEPS)
+        return not (early | (self._editing[rows] > 0) | (self._situation[rows] >= BROKEN)).any()
 
     def undrafted(self, cases: Ints) -> Ints:
         return cases + self.cases // 2

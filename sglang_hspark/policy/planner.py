@@ -19,26 +19,17 @@ from sglang_hspark.policy.budget import (
     rates_of,
     slot_costs,
 )
-from sglang_hspark.policy.forecast import (
-    ALONE,
-    CHAIN,
-    COPY_RUNS,
-    COPYING,
-    NOVEL,
-    SITUATIONS,
-    Forecast,
-    Ints,
-)
-from sglang_hspark.policy.settings import Setting
+from sglang_hspark.policy.forecast import ALONE, CHAIN, COPY_RUNS, NOVEL, SITUATIONS, Forecast, Ints
+from sglang_hspark.policy.settings import BLOCK_ROWS, Setting
+from sglang_hspark.policy.skipping import Choice, Skipper
 
-# The share of time that may be lost to a step with DSpark, which shows whether it pays again, and
-# to one without, which shows what it costs.
-PROBES = {True: 0.01, False: 0.002}
-TRIALS = 4  # steps in which a thing is seen before it is judged
-BLOCK_ROWS = 8  # a request's rows in DSpark's widest step
+FEWEST_STEPS = 4  # of novel text, before its cost is believed
 WRITING_STEPS = 8  # a request that has copied nothing long for so many is writing new text
 NOVEL_STEPS = 256  # about so many steps of novel text are remembered
-RESTS = 7  # steps in a row without the lookup, which then looks for a copy again
+RESTS = 15  # steps in a row without the lookup, which then looks for a copy again
+# Requests that keep in step share their prefills and end together. Drafts part them, so in a batch
+# they must beat a rest by this share of its time.
+IN_STEP = 0.15
 USUAL_RUN, LEAST_RUN = Costs(1).novel_run, 0.5
 
 
@@ -48,20 +39,19 @@ class Decision(NamedTuple):
     cases: Ints  # how the forecast saw each request
     price: float  # the survival at which a typical token is worth its slot
     costs: Floats  # for `choose`
-    rests: bool = False  # nothing is looked up, and each request has one row
 
 
 class Planner:
     def __init__(self, pool: int, gamma: int, chain: int, row_cap: int, setting: Setting) -> None:
         self._chain, self._row_cap = chain, row_cap
         self._setting, self._saves = setting, "savings" in setting.ideas
+        self._skips = self._saves and "skipping" in setting.ideas
         self.forecast = Forecast(pool, gamma, chain, "forecast" in setting.ideas)
         self.reset()
 
     def reset(self) -> None:
         self.forecast.reset()
-        self._tried = np.zeros(self.forecast.cases, np.int64)
-        self._spare_ms = dict.fromkeys(PROBES, 0.0)
+        self._skipper = Skipper()
         # Steps of novel text, their rows and their gains: without DSpark, then with it.
         self._novel = np.zeros((2, 3))
         self._rests: list[Decision] = []
@@ -70,47 +60,44 @@ class Planner:
     def decide(self, curve: CostCurve, rows: Ints, room: Ints, most: Load, fixed: bool) -> Decision:
         """`most` has the step's context and largest tier, and says whether DSpark may draft. If
         `fixed`, the step is just that."""
-        writing = not fixed and curve.lookup_ms > 0 and self._all_write(rows)
-        if writing and self._rests and np.array_equal(rows, self._resting):
-            self._spare_ms[True] += PROBES[True] * self._rests[-1].ms
+        skips = self._skips and not fixed
+        may_rest = skips and curve.lookup_ms > 0 and self.forecast.all_write(rows)
+        if may_rest and self._rests and np.array_equal(rows, self._resting):
+            self._skipper.note(False, self._rests[-1].ms)
             return self._rests.pop()
-        rest = most._replace(tier=len(rows), drafts=False)
-        rest_ms = max(float(curve.step_ms(*rest)) - curve.lookup_ms, 0) if writing else math.inf
+        rest = most._replace(tier=len(rows), drafts=False, rests=True)
+        rest_ms = float(curve.step_ms(*rest)) if may_rest else math.inf
+        rest_net_ms = -rest_ms * (1 - IN_STEP * (1 - 1 / len(rows)))
 
         rates, most_ms = self._rates(curve, most), self._most_ms(curve, rows, most)
         overhead = rates.overhead_at(most)
-        # A curve of the first format is planned by as it always was.
-        cases, load = self.forecast.cases_of(rows, overhead, wary=curve.version > 1), most
+        cases, choice = self.forecast.cases_of(rows, overhead), Choice(most.drafts)
 
         def budget(demand: NDArray[np.float32], drafts: bool) -> Budget:
             row_ms = rates.row_ms if self._saves else None
             return best_budget(demand, curve, most._replace(drafts=drafts), row_ms, most_ms)
 
         if most.drafts:
-            weighs = self._may_skip(curve) and not fixed
+            weighs = skips and bool(curve.draft_ms)
             # A short memory would stop drafting after a bad patch, and then stay as it was.
             demand = self.forecast.guess(rows, cases, overhead, room, far=weighs)
             best = budget(demand[:, CHAIN], True)
-            if weighs:
+            if weighs and best.ms > most_ms:
+                choice = Choice(False)
+            elif weighs:
                 alone = budget(demand[:, ALONE], False)
-                alone = alone._replace(net_ms=max(alone.net_ms, -rest_ms))
-                if not self._drafts(best, alone, cases, most_ms):
-                    load = most._replace(drafts=False)
-                    rates = self._rates(curve, load)
+                alone = alone._replace(net_ms=max(alone.net_ms, rest_net_ms))
+                choice = self._skipper.choose(best, alone, cases)
+        load = most._replace(drafts=choice.drafts)
         if not load.drafts:
-            cases = self.forecast.undrafted(cases)
+            cases, rates = self.forecast.undrafted(cases), self._rates(curve, load)
             best = budget(self.forecast.guess(rows, cases, overhead, room)[:, CHAIN], False)
         load = load if fixed else load._replace(tier=best.tier)
         step = Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
-        idle = not load.drafts and best.net_ms < -rest_ms
-        self._rests = [step._replace(load=rest, ms=rest_ms, rests=True)] * RESTS * idle
+        idle = not (choice.drafts or choice.probes) and best.net_ms < rest_net_ms
+        self._rests = [step._replace(load=rest, ms=rest_ms)] * RESTS * idle
         self._resting = rows
         return step
-
-    def _all_write(self, rows: Ints) -> bool:
-        """New text, and for long enough that it is no pause in a copy."""
-        may_rest = self._saves and "skipping" in self._setting.ideas
-        return may_rest and bool((self.forecast.novel_steps[rows] >= TRIALS).all())
 
     def _prices(
         self, curve: CostCurve, load: Load, rates: Rates, price: float
@@ -141,26 +128,6 @@ class Planner:
             return Rates(1.0, 0.0, 0.0, 1.0)
         return rates_of(curve, load.requests, load.context, self._row_cap, load.drafts)
 
-    def _may_skip(self, curve: CostCurve) -> bool:
-        return bool(curve.draft_ms) and self._saves and "skipping" in self._setting.ideas
-
-    def _drafts(self, drafted: Budget, alone: Budget, cases: Ints, most_ms: float) -> bool:
-        """Both budgets are from steps on which DSpark ran, which show what the lookup alone would
-        have offered. The less a probe would lose, the more often there is one."""
-        if drafted.ms > most_ms:
-            return False
-        earned = drafted.net_ms - alone.net_ms
-        drafts = earned >= 0
-        untried = (self._tried[cases] < TRIALS) & (cases % SITUATIONS < COPYING)
-        if 2 * np.count_nonzero(untried) >= len(cases):
-            drafts = True
-        elif self._spare_ms[probe := not drafts] >= abs(earned):
-            self._spare_ms[probe], drafts = 0.0, probe
-        else:
-            self._spare_ms[probe] += PROBES[probe] * alone.ms
-        self._tried += drafts * np.bincount(cases, minlength=len(self._tried))
-        return drafts
-
     def _most_ms(self, curve: CostCurve, rows: Ints, most: Load) -> float:
         """Wide steps keep only those waiting who write new text. Where they are half the batch or
         more, a step may take twice as long as DSpark's widest; where a quarter, four times."""
@@ -176,7 +143,7 @@ class Planner:
         """The run at which `choose` values a token as novel text has lately cost. It takes that to
         weigh drafting against not drafting; to cut DSpark's chains, a rough value is enough."""
         steps, rows, gains = self._novel[int(load.drafts)].tolist()
-        if steps < TRIALS or not overhead or (load.drafts and not curve.draft_ms):
+        if steps < FEWEST_STEPS or not overhead or (load.drafts and not curve.draft_ms):
             return USUAL_RUN
         value = max(((overhead + 1) * steps + (rows - steps) * row) / gains / row, 1.01)
         return min(max(run_at(value, overhead / row), LEAST_RUN), USUAL_RUN)

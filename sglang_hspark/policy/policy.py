@@ -61,7 +61,7 @@ class Plan(NamedTuple):
 
     @property
     def load(self) -> Load:
-        return Load(self.tier, len(self.rows), self.context, self.drafts)
+        return Load(self.tier, len(self.rows), self.context, self.drafts, rests=self.rests)
 
 
 class Proposal(NamedTuple):
@@ -142,7 +142,7 @@ class Policy:
             self._prepend(row, np.concatenate([ids[-LEAD_IN:], predicted]))
             history.mark[row].fill_(len(ids))
         history.cursor[row].fill_(-len(predicted) - bool(predicted))
-        self._forecast.admit(row)
+        self._forecast.admit(row, len(ids), bool(predicted))
         if self._respeller:
             self._respeller.admit(row, ids)
 
@@ -168,7 +168,7 @@ class Policy:
         length = np.minimum(self._length[batch] + shape.chain + 1, shape.context + 1)
         span = int((length - self._start[batch]).max())
         tier, drafts = step.load.tier, step.load.drafts
-        return Plan(batch, tier, step.price, span, step.cases, drafts, context, step.rests)
+        return Plan(batch, tier, step.price, span, step.cases, drafts, context, step.load.rests)
 
     def empty_block(self, batch: int) -> tuple[Tensor, Tensor]:
         """The tokens and confidences [batch, gamma] of a drafter that did not run."""

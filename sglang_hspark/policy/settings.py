@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 LONGEST_CHAIN = 255
+BLOCK_ROWS = 8  # a request's rows in DSpark's widest step
 
 # What ours adds to the paper's, beside longer chains and matches. docs/method.md explains each.
 IDEAS = (

@@ -18,7 +18,7 @@ from hspark_kernels.learn import judged_torch
 from hspark_kernels.lookup import Candidates
 from hspark_kernels.model import AGREED, COPY, KIND_SHIFT
 from hspark_kernels.price import Prices
-from sglang_hspark.cost.curve import CostCurve, Load
+from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.policy.policy import Plan, Policy, Proposal, Shape
 from sglang_hspark.policy.tiers import MOST_ROWS, tiers_up_to
 from sglang_hspark.replay.files import VOCAB, Trace
@@ -152,9 +152,8 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
         if isinstance(policy, Oracle):
             tiers = tiers_up_to(tier, curve.tier_tokens)
             tier = tiers[tiers.searchsorted(len(verdicts))]
-        load = Load(tier, len(rows), int((prompt + done)[rows].sum()), plan.drafts)
+        load = plan.load._replace(tier=tier, context=int((prompt + done)[rows].sum()))
         ms = curve.charged_ms(load, proposal.slots.granted.numpy() + 1)
-        ms -= plan.rests * curve.lookup_ms
         gained = np.minimum(gains.length.numpy(), (total - done)[rows])
         done[rows] += gained
         for row in rows[done[rows] == total[rows]].tolist():

@@ -22,6 +22,7 @@ from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draf
 from sglang_hspark.cost.curve import CostCurve, Experts, Load
 from sglang_hspark.cost.measure import SHORT, Limits, measure_curve
 from sglang_hspark.policy.tiers import tiers_up_to
+from sglang_hspark.wishes import Wishes
 
 if TYPE_CHECKING:
     from sglang_hspark.worker.worker import HybridSparkWorker
@@ -55,16 +56,17 @@ def _batch(worker: "HybridSparkWorker", anchors: torch.Tensor, context: int) -> 
     return batch
 
 
-def _admit(worker: "HybridSparkWorker", requests: int, context: int) -> torch.Tensor:
+def _admit(worker: "HybridSparkWorker", load: Load) -> torch.Tensor:
     """Into the pool's rows from 1 on. Returns their anchors."""
-    shape = worker.policy.shape
+    shape, requests, context = worker.policy.shape, load.requests, load.context // load.requests
+    wishes = Wishes(copy=load.filled > requests)
     length = max(context, min(worker.width + MATCH, shape.context // 2))
     period = max(min(worker.width, length - MATCH), length // 8, 1)
     rounds = np.random.default_rng(0).integers(min(shape.vocab, COMMON_TOKENS), size=period)
     texts = [np.resize((rounds + 97 * row) % shape.vocab, length) for row in range(requests)]
     anchors = torch.tensor([int(text[-1]) for text in texts], device=worker.device)
     for row, text in enumerate(texts):
-        worker.policy.admit(row + 1, text[:-1].tolist(), anchors[row], shape.context)
+        worker.policy.admit(row + 1, text[:-1].tolist(), anchors[row], shape.context, wishes)
     return anchors
 
 
@@ -77,11 +79,11 @@ def _spread(worker: "HybridSparkWorker", slots: torch.Tensor) -> None:
         whole.copy_(places % (min(pool.size for pool in pools) // page * page))
 
 
-def _time_step(worker: "HybridSparkWorker", load: Load, rests: bool = False) -> float:
+def _time_step(worker: "HybridSparkWorker", load: Load) -> float:
     policy, device = worker.policy, torch.device(worker.device)
     synchronize = torch.get_device_module(device).synchronize
     rows, context = range(1, load.requests + 1), load.context // load.requests
-    anchors, slots = _admit(worker, load.requests, context), worker.stages.table[1:][: len(rows)]
+    anchors, slots = _admit(worker, load), worker.stages.table[1:][: len(rows)]
     lengths = policy.history.length.clone()
     steps = 1 if device.type == "cpu" else GPU_STEPS
     batches = [_batch(worker, anchors, context) for _ in range(steps)]
@@ -92,7 +94,8 @@ def _time_step(worker: "HybridSparkWorker", load: Load, rests: bool = False) -> 
         # The target rejects the copy, which must not put off the next step.
         policy.reset()
         policy.history.length.copy_(lengths)
-        worker.step(policy.plan(rows, load.tier)._replace(drafts=load.drafts, rests=rests), batch)
+        plan = policy.plan(rows, load.tier)
+        worker.step(plan._replace(drafts=load.drafts, rests=load.rests), batch)
     synchronize()
     ms = 1e3 * (time.perf_counter() - start) / steps
     worker.verifier.catch_up()
@@ -110,11 +113,13 @@ def measure(worker: "HybridSparkWorker", tier_tokens: int, experts: Experts | No
         requests=worker.model_runner.max_running_requests,
         context=max(shape.context - worker.width - 1, shape.context // 2),
         drafter=shape.drafter,
+        skips_empty_rows=worker.device == "cpu",
     )
     curve = measure_curve(lambda load: _time_step(worker, load), limits, experts)
     if worker.verifies_in_graphs:
         return curve
     lightest = Load(1, 1, min(SHORT, limits.context), drafts=False)
-    pairs = [[_time_step(worker, lightest, rests) for rests in (False, True)] for _ in range(PAIRS)]
-    saved = float(np.median([looking - resting for looking, resting in pairs]))
-    return msgspec.structs.replace(curve, lookup_ms=round(min(max(saved, 0), curve.base_ms), 3))
+    resting = lightest._replace(rests=True)
+    saved = [_time_step(worker, lightest) - _time_step(worker, resting) for _ in range(PAIRS)]
+    lookup_ms = float(np.clip(np.median(saved), 0, 0.9 * curve.base_ms))
+    return msgspec.structs.replace(curve, lookup_ms=round(lookup_ms, 3))

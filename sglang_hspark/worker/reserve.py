@@ -11,7 +11,8 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_spec
 
-NARROW = 8  # rows; DSPARK's width
+from sglang_hspark.policy.settings import BLOCK_ROWS
+
 SHARE_OF_SPARE = 0.5  # that chains may hold
 FADING = 0.75  # of a request's count of copied tokens, from step to step
 
@@ -32,7 +33,7 @@ def note_copied(req: Any, tokens: float) -> None:
 def set_widths(reqs: Sequence[Any], free: int, others_wait: bool) -> None:
     """For the next step, given the KV slots that are `free`."""
     full = get_spec().speculative_num_draft_tokens
-    narrow = min(max(NARROW, _block()), full)
+    narrow = min(max(BLOCK_ROWS, _block()), full)
     ahead = sum(req.kv.kv_allocated_len - req.kv.kv_committed_len for req in reqs)
     spare = max(free + ahead - 2 * narrow * len(reqs), 0)
     wide = min(narrow + int(spare * SHARE_OF_SPARE / (2 * len(reqs))), full)

@@ -46,12 +46,13 @@ class Stages:
         self._rows = Rows(*(table.new_zeros(tier, dtype=torch.int64) for _ in Rows._fields))
         self.extents = Extents(table.new_zeros(slots), table.new_zeros(slots + 1))
         self.verdicts = table.new_zeros(tier, dtype=torch.int64)
-        self._nothing = *policy.empty_block(slots), table.new_ones(slots, dtype=torch.bool)
+        self._no_tokens, self._no_confidence = policy.empty_block(slots)
+        self._all_greedy = table.new_ones(slots, dtype=torch.bool)
 
     def no_block(self, batch: int) -> Block:
         """For a step in which DSpark does not run."""
-        tokens, confidence, greedy = (field[:batch] for field in self._nothing)
-        return Block(tokens, confidence, greedy, None)
+        tokens, confidence = self._no_tokens[:batch], self._no_confidence[:batch]
+        return Block(tokens, confidence, self._all_greedy[:batch], None)
 
     def rows(self, tier: int, first: int = 0) -> Rows:
         return Rows(*(field[first:tier] for field in self._rows))
@@ -60,7 +61,7 @@ class Stages:
         self, places: Places, block: Block, span: int, tier: int, rests: bool = False
     ) -> Selection:
         """Chooses the chains and packs them. `span` and `tier` are the plan's, or more."""
-        greedy = block.greedy if block.logits is not None else self._nothing[2][: len(block.greedy)]
+        greedy = block.greedy if block.logits is not None else self._all_greedy[: len(block.greedy)]
         # The rows and lengths may lie in a buffer that the target's pass then takes over.
         row, before = torch.stack([places.row, places.before])
         if rests:

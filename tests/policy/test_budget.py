@@ -115,6 +115,22 @@ def test_the_forecast_is_what_followed_the_same_situation():
     assert copying_request(forecast, 0, then=9) == {127}
 
 
+@pytest.mark.parametrize("edit", [{"prompt": 500}, {"prompt": 40, "predicts": True}])
+def test_how_edits_begin_says_nothing_of_a_short_prompt(edit):
+    forecast, rows = Forecast(1, 7, 127, learns=True), np.array([0])
+
+    def first_guess(then, **request):
+        forecast.admit(0, **request)
+        guess, cases = guess_for(forecast, rows, 20)
+        forecast.observe(cases, demand([[[2] * then] * 2]), ROOMY)
+        return set(guess[:, 0].tolist()), forecast.all_write(rows)
+
+    first_guess(100, **edit)
+    first_guess(3, prompt=40)
+    assert first_guess(3, prompt=40) == ({3}, True)
+    assert first_guess(100, **edit) == ({100}, False)
+
+
 def test_the_papers_forecast_is_how_the_request_last_looked():
     forecast = Forecast(1, 7, 127, learns=False)
     assert [copying_request(forecast, 0, then=50) for _ in range(2)] == [{3}, {3}]

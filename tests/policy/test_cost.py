@@ -70,6 +70,7 @@ def test_a_bad_curve_is_refused_with_the_cause(tmp_path, change, cause):
     ("change", "cause"),
     [
         ({"version": 3}, "version is 3"),
+        ({"lookup_ms": 5}, "lookup_ms is a part of base_ms"),
         ({"draft_ms": [1]}, "draft_requests and draft_ms need"),
         ({"draft_ms": [], "draft_requests": []}, "draft_requests and draft_ms need"),
         ({"experts": EXPERTS | {"tokens": [2, 4]}}, "start at 1"),
@@ -94,6 +95,13 @@ def test_the_second_format_by_hand(tmp_path):
     )
 
 
+def test_empty_rows_and_rests_by_hand(tmp_path):
+    curve = load(tmp_path, json.dumps(STORED | {"empty_row_ms": 0.001, "lookup_ms": 2}))
+    whole = load(tmp_path, json.dumps(STORED))
+    assert curve.step_ms(104, 2, 50, filled=4) == pytest.approx(whole.step_ms(4, 2, 50) + 0.1)
+    assert curve.step_ms(2, 2, 50, rests=True) == pytest.approx(whole.step_ms(2, 2, 50) - 2)
+
+
 def test_a_curve_in_rows_alone_agrees_where_it_was_profiled():
     requests = np.array([1, 2, 8, 64, 500])
     blind = MOE.in_rows_alone(8)
@@ -105,8 +113,9 @@ def test_a_curve_in_rows_alone_agrees_where_it_was_profiled():
 
 @given(st.integers(1, 300), st.integers(0, 5000), st.integers(0, 10**6), st.booleans())
 def test_terms_and_weights_give_the_curves_own_times(requests, slots, context, drafts):
-    step = Load(requests + slots, requests, context, drafts)
-    for curve in (msgspec.convert(SECOND, CostCurve), H100, MOE):
+    step = Load(requests + slots, requests, context, drafts, requests + slots // 3, not slots)
+    sparing = msgspec.convert(SECOND | {"empty_row_ms": 0.001, "lookup_ms": 2}, CostCurve)
+    for curve in (msgspec.convert(SECOND, CostCurve), sparing, H100, MOE):
         weights, ms = weights_of(curve), curve.step_ms(*step)
         assert terms_of(curve, stacked([step])) @ weights == pytest.approx(ms)
         assert weighted(curve, 2 * weights).step_ms(*step) == pytest.approx(2 * ms, rel=1e-3)

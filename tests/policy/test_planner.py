@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.cost.routing import typical_experts
+from sglang_hspark.policy.planner import RESTS
 from sglang_hspark.policy.policy import Policy
 from sglang_hspark.policy.settings import DSPARK, HSPARK, PAPER
 from sglang_hspark.replay.files import read_traces
@@ -51,10 +52,22 @@ def test_steps_rest_where_the_lookup_earns_less_than_it_takes():
     dear = replace(CPU, version=2, lookup_ms=4)
     later = replayed(chats(0.1, count=5), 5, curve=dear)[40:]
     rested = [step for step in later if step.plan.rests]
-    assert 0.7 * len(later) < len(rested) < 0.9 * len(later)
+    assert 0.8 * len(later) < len(rested) < len(later) * RESTS / (RESTS + 1) + 1
     for step in rested:
         assert step.gains.length.tolist() == [1] * step.plan.tier
-        assert step.ms == pytest.approx(dear.step_ms(*step.plan.load) - 4, rel=0.01)
+        assert step.ms == pytest.approx(CPU.step_ms(*step.plan.load) - 4, rel=0.01)
+
+
+def test_where_empty_rows_are_cheap_tiers_leave_room_and_only_paying_tokens_fill_them():
+    edits, sparing = [edit(seed) for seed in range(4)], replace(CPU, version=2, empty_row_ms=0.1)
+    aware, blind = (served(edits, 1, curve, sparing) for curve in (sparing, CPU))
+    assert aware.tokens_per_second > 1.03 * blind.tokens_per_second
+
+
+def test_a_poor_start_does_not_end_drafting():
+    served = replayed(chats(0.1, 1, tokens=9) + chats(0.6, 2), curve=replace(CPU, lookup_ms=4))
+    assert not any(step.plan.rests for step in served)
+    assert np.mean([step.plan.drafts for step in served]) > 0.9
 
 
 def test_a_copy_is_found_after_a_long_rest():

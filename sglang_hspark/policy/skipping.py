@@ -1,0 +1,51 @@
+"""Whether DSpark's pass pays, and when to try the other choice all the same."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sglang_hspark.policy.budget import Budget
+from sglang_hspark.policy.forecast import COPYING, KEPT, SITUATIONS, Forecast, Ints
+
+# The share of time that may be lost to a step with DSpark, which shows whether it pays again, and
+# to one without, which shows what it costs.
+PROBES = {True: 0.005, False: 0.002}
+LEAST_LOSS = 0.02  # of a step. Were probes free at a tie, no step might draft again to break it
+# Only a step that drafts shows what drafting earns, so a bad start must not end it. Beside what was
+# seen, so many imagined steps count, in which DSpark saved this share of a step without it.
+HOPED_STEPS, HOPED_SAVING = 32, 0.5
+TRIALS = 3  # steps of the whole batch, before which nothing is judged
+
+
+class Choice(NamedTuple):
+    drafts: bool
+    probes: bool = False  # the other choice seems better
+
+
+class Skipper:
+    def __init__(self) -> None:
+        self._tried = np.zeros(Forecast.cases, np.int64)
+        self._spare_ms = dict.fromkeys(PROBES, 0.0)
+
+    def choose(self, drafted: Budget, alone: Budget, cases: Ints) -> Choice:
+        """Both budgets are from steps on which DSpark ran, which show what the lookup alone would
+        have offered. The less a probe would lose, the more often there is one."""
+        earned = drafted.net_ms - alone.net_ms
+        hoped = HOPED_SAVING * alone.ms - (drafted.ms - alone.ms)
+        tried = self._tried[cases[cases % SITUATIONS < COPYING]]  # a copy seldom needs DSpark
+        doubt = float((HOPED_STEPS / (HOPED_STEPS + tried.clip(max=KEPT))).sum()) / len(cases)
+        earned += doubt * max(hoped - earned, 0)
+        pays, loss = earned >= 0, max(abs(earned), LEAST_LOSS * alone.ms)
+        if 2 * np.count_nonzero(tried < TRIALS * len(cases)) >= len(cases):
+            pays, probes = True, False
+        elif probes := self._spare_ms[not pays] >= loss:
+            self._spare_ms[not pays] -= loss
+        else:
+            self.note(pays, alone.ms)
+        if drafts := pays != probes:
+            self._tried += np.bincount(cases, minlength=len(self._tried))
+        return Choice(drafts, probes)
+
+    def note(self, drafts: bool, ms: float) -> None:
+        """Time that was spent on the better choice."""
+        self._spare_ms[not drafts] += PROBES[not drafts] * ms
