@@ -42,7 +42,7 @@ def cheap_rows(tmp_path):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_a_fresh_install_runs_the_demo(origin, tmp_path):
+def test_a_fresh_install_runs_the_demo(origin, tmp_path, cheap_rows):
     package = f"git+{ROOT.as_uri()}"
     if origin == "wheel":
         run(*UV, "build", "--out-dir", tmp_path, ROOT, cwd=tmp_path)  # by way of the sdist
@@ -50,7 +50,7 @@ def test_a_fresh_install_runs_the_demo(origin, tmp_path):
     with TemporaryDirectory() as env:  # some 10 GB, which pytest would keep
         run(*UV, "venv", "--python", sys.executable, env, cwd=tmp_path)
         run(*UV, "pip", "install", "--python", env, package, cwd=tmp_path)
-        shown = run(Path(env, "bin", "hspark"), "demo", cwd=tmp_path)
+        shown = run(Path(env, "bin", "hspark"), "demo", cwd=tmp_path, **cheap_rows)
 
     assert "def apply_headers(" in shown
     rows = re.findall(r"^ *(edit|chat) +HYBRID_SPARK +([\d. ]+)$", shown, re.MULTILINE)
@@ -92,14 +92,15 @@ def test_the_demo_colours_an_edit_of_a_users_file(tmp_path, cheap_rows):
     assert (tmp_path / "shop.py").read_text() == source
 
 
-def test_bench_on_real_servers_until_ctrl_c(tiny, tmp_path):
+def test_bench_on_real_servers_until_ctrl_c(tiny, tmp_path, cheap_rows):
     asks = [{"prompt": text, "max_tokens": 60} for text in ("Hi", "Why is the sky blue?", "Name")]
     (tmp_path / "asks.json").write_text(json.dumps(asks))
     ours = f"ours=hspark --speculative-draft-model-path {tiny / 'drafter'}"
     other = """other=plain --json-model-override-args '{"rms_norm_eps": 10.0}'"""
     command = [HSPARK, "bench", "--model-path", tiny / "target", "--requests", "asks.json"]
     command += ["--columns", "plain", "ngram", "dspark", ours, other, "--concurrency", "1", "4"]
-    options = {"cwd": tmp_path, "env": clean_env(OMP_NUM_THREADS="1"), "start_new_session": True}
+    env = clean_env(OMP_NUM_THREADS="1", **cheap_rows)
+    options = {"cwd": tmp_path, "env": env, "start_new_session": True}
     with psutil.Popen(
         [*command, "-o", "out"], stderr=subprocess.PIPE, text=True, **options
     ) as bench:
@@ -157,8 +158,8 @@ def test_a_launch_without_plugins_is_told_to_load_them(tmp_path):
         run(sys.executable, "-c", code + ".resolve_once()", cwd=tmp_path)
 
 
-def test_the_engine_example(tmp_path):
-    shown = run(sys.executable, EXAMPLES / "offline_engine.py", cwd=tmp_path)
+def test_the_engine_example(tmp_path, cheap_rows):
+    shown = run(sys.executable, EXAMPLES / "offline_engine.py", cwd=tmp_path, **cheap_rows)
     assert "keeper climbed the stairs at dusk, trimmed the wick" in shown
     assert int(re.search(r"'copy': (\d+)", shown)[1]) > 15
 
