@@ -1,4 +1,4 @@
-"""What the kernels share: the history table, the survival scale and the choice of twin."""
+"""What the kernels share: the history table, the survival scale, and how a twin is run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -59,6 +59,18 @@ def level_torch(survival: Tensor) -> Tensor:
 @triton.jit
 def level(survival: tl.tensor) -> tl.tensor:
     return (survival * TOP_LEVEL).to(tl.int32)
+
+
+_library = torch.library.Library("hspark", "DEF")
+
+
+def opaque(function: Callable[..., R]) -> Callable[..., R]:
+    """Makes torch code one operator, which like a kernel may read a length that its caller does not
+    know. `torch.library.custom_op` does that too, but is slow to call."""
+    name = function.__name__
+    _library.define(name + torch.library.infer_schema(function, mutates_args=()))
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    return getattr(torch.ops.hspark, name).default
 
 
 _routes: list[Callable[..., Any]] = []

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hspark_kernels.common import NO_TOKEN, History, dispatch
+from hspark_kernels.common import NO_TOKEN, History, dispatch, opaque
 from hspark_kernels.resume import RESUMED_RUN, resumption, resumption_torch
 
 SCAN_DEPTH = tl.constexpr(15)
@@ -80,8 +80,7 @@ def _best_two(text: Tensor, start: Tensor, length: Tensor, cursor: Tensor, gamma
     return torch.stack([best, second], dim=1).view(batch, grafts, 2)
 
 
-@torch.library.custom_op("hspark::lookup", mutates_args=())
-def _lookup(
+def candidates_of(
     fields: list[Tensor], room: int, rows: Tensor, block: Tensor, chain: int, options: list[int]
 ) -> list[Tensor]:
     """Its work follows the data. As an operator it is one opaque launch, like the kernel."""
@@ -132,6 +131,9 @@ def _lookup(
     origin = 1 + (source >= 0) + (source >= prompt[:, None]) + 4 * resumed
     facts = source, match, source - cursor[:, None], origin, seconded
     return [tokens, *((fact * found).int() for fact in facts)]
+
+
+_lookup = opaque(candidates_of)
 
 
 def lookup_torch(

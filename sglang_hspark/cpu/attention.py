@@ -15,7 +15,9 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 
-from sglang_hspark.cpu.operators import opaque
+from hspark_kernels.common import opaque
+
+FEW_SLOTS = 8  # to skip so few rows would take a dense layer longer than to compute them
 
 
 @lru_cache(maxsize=1)  # the layers of a pass share them
@@ -96,7 +98,7 @@ class CpuAttention(AttentionBackend):
             before, count = batch.seq_lens, batch.spec_info.draft_token_num
             if (layout := batch.spec_info.ragged_verify_layout) is not None:
                 count = layout.verify_lens
-                if (rows := len(batch.input_ids)) > len(count):
+                if (rows := len(batch.input_ids)) > len(count) + FEW_SLOTS:
                     self.filling = rows, count.sum()
         elif batch.forward_mode.is_decode():
             before, count = batch.seq_lens - 1, 1

@@ -18,7 +18,7 @@ from sglang.srt.layers.quantization.unquant import (
 from sglang.srt.model_executor.forward_context import get_attn_backend, has_forward_context
 from torch import Tensor
 
-from sglang_hspark.cpu.operators import opaque
+from hspark_kernels.common import opaque
 
 TYPICAL_ROWS = 16
 # oneDNN keeps a kernel for each shape and row count. Chains and prompts have so many row counts

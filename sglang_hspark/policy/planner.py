@@ -27,6 +27,7 @@ FEWEST_STEPS = 4  # of novel text, before its cost is believed
 WRITING_STEPS = 8  # a request that has copied nothing long for so many is writing new text
 NOVEL_STEPS = 256  # about so many steps of novel text are remembered
 RESTS = 15  # steps in a row without the lookup, which then looks for a copy again
+REPEATS = 3  # of a plan that drafts, where steps could rest: there planning takes time too
 # Requests that keep in step share their prefills and end together. Drafts part them, so in a batch
 # they must beat a rest by this share of its time.
 IN_STEP = 0.15
@@ -54,17 +55,18 @@ class Planner:
         self._skipper = Skipper()
         # Steps of novel text, their rows and their gains: without DSpark, then with it.
         self._novel = np.zeros((2, 3))
-        self._rests: list[Decision] = []
-        self._resting = np.zeros(0, np.int64)  # the batch that they were planned for
+        self._ahead: list[Decision] = []  # steps already planned, for as long as the batch writes
+        self._ahead_for = np.zeros(0, np.int64)  # that batch
 
     def decide(self, curve: CostCurve, rows: Ints, room: Ints, most: Load, fixed: bool) -> Decision:
         """`most` has the step's context and largest tier, and says whether DSpark may draft. If
         `fixed`, the step is just that."""
         skips = self._skips and not fixed
         may_rest = skips and curve.lookup_ms > 0 and self.forecast.all_write(rows)
-        if may_rest and self._rests and np.array_equal(rows, self._resting):
-            self._skipper.note(False, self._rests[-1].ms)
-            return self._rests.pop()
+        if may_rest and self._ahead and np.array_equal(rows, self._ahead_for):
+            step = self._ahead.pop()
+            self._skipper.note(Choice(step.load.drafts), step.ms, step.cases)
+            return step
         rest = most._replace(tier=len(rows), drafts=False, rests=True)
         rest_ms = float(curve.step_ms(*rest)) if may_rest else math.inf
         rest_net_ms = -rest_ms * (1 - IN_STEP * (1 - 1 / len(rows)))
@@ -94,9 +96,12 @@ class Planner:
             best = budget(self.forecast.guess(rows, cases, overhead, room)[:, CHAIN], False)
         load = load if fixed else load._replace(tier=best.tier)
         step = Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
-        idle = not (choice.drafts or choice.probes) and best.net_ms < rest_net_ms
-        self._rests = [step._replace(load=rest, ms=rest_ms)] * RESTS * idle
-        self._resting = rows
+        self._ahead, self._ahead_for = [], rows
+        if may_rest and not choice.probes:
+            if choice.drafts:
+                self._ahead = [step] * REPEATS * bool((cases % SITUATIONS == NOVEL).all())
+            elif best.net_ms < rest_net_ms:
+                self._ahead = [step._replace(load=rest, ms=rest_ms)] * RESTS
         return step
 
     def _prices(

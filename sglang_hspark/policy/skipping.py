@@ -19,7 +19,7 @@ TRIALS = 3  # steps of the whole batch, before which nothing is judged
 
 class Choice(NamedTuple):
     drafts: bool
-    probes: bool = False  # the other choice seems better
+    probes: bool = False  # it is tried, and is not known to be the better
 
 
 class Skipper:
@@ -37,15 +37,18 @@ class Skipper:
         earned += doubt * max(hoped - earned, 0)
         pays, loss = earned >= 0, max(abs(earned), LEAST_LOSS * alone.ms)
         if 2 * np.count_nonzero(tried < TRIALS * len(cases)) >= len(cases):
-            pays, probes = True, False
-        elif probes := self._spare_ms[not pays] >= loss:
+            choice = Choice(True, probes=True)
+        elif self._spare_ms[not pays] >= loss:
             self._spare_ms[not pays] -= loss
+            choice = Choice(not pays, probes=True)
         else:
-            self.note(pays, alone.ms)
-        if drafts := pays != probes:
-            self._tried += np.bincount(cases, minlength=len(self._tried))
-        return Choice(drafts, probes)
+            choice = Choice(pays)
+        self.note(choice, alone.ms, cases)
+        return choice
 
-    def note(self, drafts: bool, ms: float) -> None:
-        """Time that was spent on the better choice."""
-        self._spare_ms[not drafts] += PROBES[not drafts] * ms
+    def note(self, choice: Choice, ms: float, cases: Ints) -> None:
+        """A step that is about to run. Time on the better choice earns probes of the other."""
+        if not choice.probes:
+            self._spare_ms[not choice.drafts] += PROBES[not choice.drafts] * ms
+        if choice.drafts:
+            self._tried += np.bincount(cases, minlength=len(self._tried))

@@ -80,7 +80,7 @@ def search(function, kind, length):
 def twins_work(kind, length, monkeypatch):
     run = search(lookup.lookup_torch, kind, length)
     with monkeypatch.context() as patch, Elements() as elements:
-        patch.setattr(lookup, "_lookup", lookup._lookup._init_fn)  # an operator hides its insides
+        patch.setattr(lookup, "_lookup", lookup.candidates_of)  # an operator hides its insides
         run()
     return elements.count
 
