@@ -83,6 +83,7 @@ def test_a_planted_host_read_is_caught(server, ids, read):
     "sampling", [{"temperature": 0.8}, {"temperature": 1.3, "top_k": 4, "top_p": 0.8, "min_p": 0.2}]
 )
 def test_sampled_tokens_have_the_targets_distribution(server, reference, prompts, sampling):
-    replies = assert_sampled_from_target(server, reference, prompts, sampling)
+    mostly_edits = prompts + prompts[3:] * 2  # few sampled tokens repeat, and their count is chance
+    replies = assert_sampled_from_target(server, reference, mostly_edits, sampling)
     totals = sum((Counter(reply["meta_info"]["hspark_sources"]) for reply in replies), Counter())
     assert min(totals["dspark"], totals["copy"]) > 50
