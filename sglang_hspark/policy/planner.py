@@ -58,6 +58,10 @@ class Planner:
         self._ahead: list[Decision] = []  # steps already planned, for as long as the batch writes
         self._ahead_for = np.zeros(0, np.int64)  # that batch
 
+    def admit(self, row: int, prompt: int, predicts: bool) -> None:
+        self.forecast.admit(row, prompt, predicts)
+        self._ahead.clear()  # the rows may stay the same, but it is another batch
+
     def decide(self, curve: CostCurve, rows: Ints, room: Ints, most: Load, fixed: bool) -> Decision:
         """`most` has the step's context and largest tier, and says whether DSpark may draft. If
         `fixed`, the step is just that."""

@@ -142,7 +142,7 @@ class Policy:
             self._prepend(row, np.concatenate([ids[-LEAD_IN:], predicted]))
             history.mark[row].fill_(len(ids))
         history.cursor[row].fill_(-len(predicted) - bool(predicted))
-        self._forecast.admit(row, len(ids), bool(predicted))
+        self._planner.admit(row, len(ids), bool(predicted))
         if self._respeller:
             self._respeller.admit(row, ids)
 

@@ -1,6 +1,7 @@
 """When DSpark drafts, how long a step may take, and what an MoE's curve changes: in replay."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -68,6 +69,13 @@ def test_a_poor_start_does_not_end_drafting():
     served = replayed(chats(0.1, 1, tokens=9) + chats(0.6, 2), curve=replace(CPU, lookup_ms=4))
     assert not any(step.plan.rests for step in served)
     assert np.mean([step.plan.drafts for step in served]) > 0.9
+
+
+def test_a_request_does_not_inherit_the_rests_of_its_rows_last_one():
+    served = replayed(chats(0.1, count=6, tokens=50), curve=replace(CPU, lookup_ms=4))
+    changes = [(a.plan, b.plan) for a, b in pairwise(served) if a.places != b.places]
+    assert any(last.rests for last, _ in changes)
+    assert not any(first.rests for _, first in changes)
 
 
 def test_a_copy_is_found_after_a_long_rest():
