@@ -19,7 +19,9 @@ from sglang_hspark.options import ALGORITHM, asks_for_hybrid
 
 CPU_PLATFORM = "hspark_cpu"
 LAUNCH_PATCHES = ("flags", "launch", "drafter", "worker", "spawned")
-CPU_PATCHES = ("cpu.launch", "cpu.fp8", "cpu.graphs", "cpu.kernels", "cpu.ngram", "cpu.weights")
+CPU_PATCHES = [
+    f"cpu.{name}" for name in ("launch", "drafter", "fp8", "graphs", "kernels", "ngram", "weights")
+]
 
 
 def _is_pinned_release() -> bool:

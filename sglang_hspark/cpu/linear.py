@@ -7,6 +7,7 @@ They skip the empty rows at the end of a tier, which would cost a CPU as much as
 """
 
 import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ TYPICAL_ROWS = 16
 # oneDNN keeps a kernel for each shape and row count. Chains and prompts have so many row counts
 # that its own limit of 1,024 lets a server grow for thousands of requests.
 KERNELS_KEPT = 256
+NATIVE_BFLOAT16 = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -63,8 +65,30 @@ def _can_pack(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), TYPICAL_ROWS)
+
+
+def rounds(weight: Tensor) -> bool:
+    """Whether `rough_linear` takes it down to bfloat16, which is slow where it is emulated."""
+    return weight.dtype == torch.float32 and NATIVE_BFLOAT16 and _can_pack(torch.bfloat16)
+
+
+@cache
+def _rough(weight: Tensor) -> Tensor:
+    weight = weight.bfloat16() if rounds(weight) else weight
+    return _pack(weight) if _can_pack(weight.dtype) else weight
+
+
+def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """For results that need not be exact, in the quickest dtype."""
+    weight = _rough(weight)
+    return (_linear if weight.is_mkldnn else F.linear)(x.to(weight.dtype), weight, None)
+
+
 def pack_weights(model: torch.nn.Module) -> None:
     """Call it again whenever the weights change."""
+    _rough.cache_clear()
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, str(KERNELS_KEPT))
     head = getattr(model, "lm_head", None)
@@ -74,6 +98,4 @@ def pack_weights(model: torch.nn.Module) -> None:
         plain = UnquantizedEmbeddingMethod if layer is head else UnquantizedLinearMethod
         method = type(getattr(layer, "quant_method", None))
         if method in (plain, packed) and _can_pack(layer.weight.dtype):
-            weight = layer.weight.detach()
-            layer.packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
-            layer.quant_method = packed()
+            layer.packed_weight, layer.quant_method = _pack(layer.weight), packed()

@@ -3,7 +3,6 @@
 Each goes when its caller checks `supports_triton`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch import Tensor
 from hspark_kernels.accept import settle_torch
 from hspark_kernels.allocate import Slots
 from hspark_kernels.common import NO_TOKEN
-from hspark_kernels.draw import COLDEST_DRAFT, sample_torch
+from hspark_kernels.draw import COLDEST_DRAFT
 from hspark_kernels.pack import Rows
 from hspark_patches.hooks import Hook
 from sglang_hspark.cpu.platform import slot_index
@@ -55,23 +54,6 @@ def _accept_sampled(
     return gains.length - 1, gains.anchor, torch.zeros_like(granted)
 
 
-def _draft_token(original: Callable[..., Tensor], cls: type, **step: Any) -> Tensor:
-    """One coin a request. SGLang's torch version runs Philox in int64 for every logit."""
-    kept, temperature = step.get("logits_out"), step["temperatures"]
-    if kept is None or step.get("gather") is not None:
-        return original(cls, **step)
-    logits = kept.copy_(step["base_logits"].float() + step["bias"]).float()
-    weight = (logits / temperature.clamp(min=COLDEST_DRAFT.value)[:, None]).softmax(-1)
-    drawn = sample_torch(weight, torch.rand(len(weight)))
-    return torch.where(temperature > 0, drawn, logits.argmax(-1))
-
-
-def _skip_sampling(original: Callable[..., Any], **kwargs: Any) -> Any:
-    """DSpark samples for an all-greedy batch too, which is free in its kernel but not in torch."""
-    kwargs["greedy_draft"] |= kwargs["sampling_info"].is_all_greedy
-    return original(**kwargs)
-
-
 def _murmur(seed: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
     """MurmurHash3 [rows, columns] of four words: the seed's two, the position and the column."""
 
@@ -107,15 +89,5 @@ HOOKS = [
     Hook("srt.models.dspark.DSparkDraftMixin._fused_kv_write_bundle", "replace", lambda *_: None),
     Hook(
         "kernels.ops.speculative.dspark.dspark_accept.accept_sampling", "replace", _accept_sampled
-    ),
-    Hook(
-        "srt.speculative.dspark_components.dspark_draft.sample_draft_block",
-        "around",
-        _skip_sampling,
-    ),
-    Hook(
-        "kernels.ops.speculative.dspark.markov_sample.MarkovSampleStep.torch",
-        "around",
-        _draft_token,
     ),
 ]

@@ -1,0 +1,59 @@
+"""Makes DSpark's two passes over the vocabulary quick, for stock DSPARK as for us.
+
+On a CPU they are most of a draft's time. A draft is only a guess, so they run in bfloat16 where the
+processor has it, as they do on a GPU. This goes when SGLang has CPU kernels for its drafter.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hspark_kernels.draw import COLDEST_DRAFT, sample_torch
+from hspark_patches.hooks import Hook
+from sglang_hspark.cpu.linear import PackedHead, rough_linear, rounds
+
+
+def _base_logits(original: Callable[[Tensor, Any], Tensor], hidden: Tensor, head: Any) -> Tensor:
+    if isinstance(head.quant_method, PackedHead) and rounds(head.weight):
+        return rough_linear(hidden, head.weight)
+    return original(hidden, head)
+
+
+def _greedy_token(
+    original: Callable[..., Any], markov: Any, previous: Tensor, base: Tensor, **step: Any
+) -> tuple[Tensor, Tensor | None]:
+    """SGLang's torch version copies the logits five times."""
+    weight = markov.greedy_w2_weight()
+    if step["logits_out"] is not None or weight is None or len(weight) != base.shape[1]:
+        return original(markov, previous, base, **step)
+    logits = rough_linear(markov.get_prev_embeddings(previous), weight).add_(base)
+    return logits.max(-1).indices, step["state"]  # `argmax` is slower
+
+
+def _sampled_token(original: Callable[..., Tensor], cls: type, **step: Any) -> Tensor:
+    """One coin a request. SGLang's torch version runs Philox in int64 for every logit."""
+    kept, temperature = step.get("logits_out"), step["temperatures"]
+    if kept is None or step.get("gather") is not None:
+        return original(cls, **step)
+    logits = kept.copy_(step["base_logits"].float() + step["bias"]).float()
+    weight = (logits / temperature.clamp(min=COLDEST_DRAFT.value)[:, None]).softmax(-1)
+    drawn = sample_torch(weight, torch.rand(len(weight)))
+    return torch.where(temperature > 0, drawn, logits.argmax(-1))
+
+
+def _skip_sampling(original: Callable[..., Any], **kwargs: Any) -> Any:
+    """DSpark samples for an all-greedy batch too, which is free in its kernel but not in torch."""
+    kwargs["greedy_draft"] |= kwargs["sampling_info"].is_all_greedy
+    return original(**kwargs)
+
+
+_DRAFT = "srt.speculative.dspark_components.dspark_draft"
+_SAMPLE = "kernels.ops.speculative.dspark.markov_sample.MarkovSampleStep"
+HOOKS = [
+    Hook("srt.models.dspark.project_through_lm_head", "around", _base_logits),
+    Hook(f"{_DRAFT}._draft_step", "around", _greedy_token),
+    Hook(f"{_SAMPLE}.torch", "around", _sampled_token),
+    Hook(f"{_DRAFT}.sample_draft_block", "around", _skip_sampling),
+]
