@@ -53,23 +53,22 @@ def attend(
     `requests` [batch, 3] has each one's row in `slots`, its tokens before this pass and its rows
     in it. Rows past the last request's are padding. A `window` of -1 sees all earlier tokens.
     """
-    heads, kv_heads = queries.shape[1], keys.shape[1]
-    out, first = queries.new_zeros(len(queries), heads, values.shape[2]), 0
-    batch = requests.tolist()
+    (rows, heads, _), kv_heads, dtype = queries.shape, keys.shape[1], queries.dtype
+    batch, group = requests.tolist(), heads // kv_heads
     lengths = tuple((before, count) for _, before, count in batch)
-    masks = _masks(lengths, heads // kv_heads, causal, window, out.dtype)
-    for (row, before, count), mask in zip(batch, masks, strict=True):
-        if count == 0:
-            continue
-        own = slots[row, : before + count]
-        k, v = (pool.index_select(0, own).to(out.dtype) for pool in (keys, values))  # from FP8
-        k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
-        # The heads that share a KV head count as more rows of one, which SDPA runs far faster.
-        q = queries[first : first + count].unflatten(1, (kv_heads, -1)).transpose(0, 1)
-        seen = F.scaled_dot_product_attention(q.flatten(1, 2)[None], k, v, mask, scale=scale)
-        out[first : first + count] = seen[0].unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)
-        first += count
-    return out
+    # The heads that share a KV head count as more rows of one, which SDPA runs far faster.
+    grouped = queries.unflatten(1, (kv_heads, group)).transpose(0, 1).flatten(1, 2)[None]
+    sizes = [group * count for _, count in lengths]
+    *own_queries, padding = grouped.split([*sizes, rows * group - sum(sizes)], dim=2)
+    seen, masks = [], _masks(lengths, group, causal, window, dtype)
+    for (row, before, count), q, mask in zip(batch, own_queries, masks, strict=True):
+        if count:
+            own = slots[row, : before + count]
+            k, v = (pool.index_select(0, own).to(dtype) for pool in (keys, values))  # from FP8
+            k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+            seen.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale))
+    seen.append(padding.new_zeros(*padding.shape[:-1], values.shape[2]))
+    return torch.cat(seen, dim=2)[0].unflatten(1, (rows, group)).transpose(0, 1).flatten(1, 2)
 
 
 class CpuAttention(AttentionBackend):
