@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -21,35 +22,45 @@ def _ramps(at: Floats, counts: Sequence[int]) -> list[Floats]:
     return [*np.minimum(ramps[:-1], 1), ramps[-1]]
 
 
-def terms_of(curve: CostCurve, loads: Load) -> Floats:
-    """[steps, terms]: SCALARS, the stretches of rows, empty rows, looking up, experts, drafter."""
-    tier, requests, context, drafts, filled, rests = loads
-    filled = np.minimum(filled, tier)
-    terms = [np.ones_like(tier), requests, context, filled * context / requests]
-    terms += _ramps(curve.computed(tier, filled), curve.verify_tokens)
+def _groups(curve: CostCurve) -> dict[str, list[float]]:
+    """The weights of the terms that this curve has, by the field that holds them."""
+    groups = {name: [getattr(curve, name)] for name in SCALARS}
+    groups["base_ms"][0] += curve.verify_ms[0] - curve.lookup_ms
+    groups["verify_ms"] = [*np.diff(curve.verify_ms)]
     if curve.empty_row_ms is not None:
-        terms.append(tier - filled)
+        groups["empty_row_ms"] = [curve.empty_row_ms]
     if curve.lookup_ms:
-        terms.append(1 - rests)
+        groups["lookup_ms"] = [curve.lookup_ms]
     if curve.experts:
-        terms.append(curve.experts.touched(filled, requests))
+        groups["experts"] = [curve.experts.ms]
     if curve.draft_ms:
-        terms += [drafts * term for term in (context, 1, *_ramps(requests, curve.draft_requests))]
-    return np.array(terms).T
+        groups["draft_per_context_token_ms"] = [curve.draft_per_context_token_ms]
+        groups["draft_ms"] = [*np.diff(curve.draft_ms, prepend=0)]
+    return groups
 
 
 def weights_of(curve: CostCurve) -> Floats:
-    weights = [*(getattr(curve, name) for name in SCALARS), *np.diff(curve.verify_ms)]
-    weights[0] += curve.verify_ms[0] - curve.lookup_ms
-    if curve.empty_row_ms is not None:
-        weights.append(curve.empty_row_ms)
-    if curve.lookup_ms:
-        weights.append(curve.lookup_ms)
-    if curve.experts:
-        weights.append(curve.experts.ms)
-    if curve.draft_ms:
-        weights += [curve.draft_per_context_token_ms, *np.diff(curve.draft_ms, prepend=0)]
-    return np.array(weights)
+    return np.concatenate(list(_groups(curve).values()))
+
+
+def terms_of(curve: CostCurve, loads: Load) -> Floats:
+    """[steps, terms], in the order of the weights."""
+    tier, requests, context, drafts, filled, rests = loads
+    filled = np.minimum(filled, tier)
+    terms = {
+        "base_ms": np.ones_like(tier),
+        "per_request_ms": requests,
+        "per_context_token_ms": context,
+        "per_row_context_token_ms": filled * context / requests,
+        "verify_ms": _ramps(curve.computed(tier, filled), curve.verify_tokens),
+        "empty_row_ms": tier - filled,
+        "lookup_ms": 1 - rests,
+        "experts": curve.experts and curve.experts.touched(filled, requests),
+        "draft_per_context_token_ms": drafts * context,
+        "draft_ms": curve.draft_ms
+        and drafts * np.array([np.ones_like(tier), *_ramps(requests, curve.draft_requests)]),
+    }
+    return np.vstack([terms[name] for name in _groups(curve)]).T
 
 
 def bends_of(curve: CostCurve, ms: Floats) -> Floats:
@@ -63,25 +74,20 @@ def bends_of(curve: CostCurve, ms: Floats) -> Floats:
 
 def weighted(curve: CostCurve, weights: Floats) -> CostCurve:
     """The curve with the same points, and these weights."""
-    optional = curve.empty_row_ms is not None, bool(curve.lookup_ms), bool(curve.experts)
-    ends = np.cumsum([len(SCALARS), len(curve.verify_tokens) - 1, *optional])
-    scalars, rows, empty, lookup, experts, drafter = np.split(weights.copy(), ends)
-    scalars[0] = max(scalars[0], 1e-3 * (1 + lookup.sum())) + lookup.sum()
-    fields: dict[str, object] = dict(zip(SCALARS, _rounded(scalars), strict=True))
-    fields["verify_ms"] = [0.0, *_rounded(rows.cumsum())]
+    groups = _groups(curve)
+    ends = np.cumsum(list(map(len, groups.values())))
+    parts = dict(zip(groups, np.split(weights.copy(), ends[:-1]), strict=True))
+    # At 0 a curve would lose its lookup's term, and a resting step might take no time.
+    lookup = parts.get("lookup_ms", np.zeros(0))
+    lookup[:] = lookup.clip(min=1e-6)
+    parts["base_ms"] = parts["base_ms"].clip(min=1e-3 * (1 + lookup.sum())) + lookup.sum()
     # A prefill is one very wide step.
-    (fields["prefill_token_ms"],) = _rounded(rows[-1:] / np.diff(curve.verify_tokens[-2:]))
-    if curve.empty_row_ms is not None:
-        (fields["empty_row_ms"],) = _rounded(empty)
-    if curve.lookup_ms:
-        (fields["lookup_ms"],) = _rounded(lookup.clip(min=1e-6))
+    parts["prefill_token_ms"] = parts["verify_ms"][-1:] / np.diff(curve.verify_tokens[-2:])
+    parts["verify_ms"] = np.append(0, parts["verify_ms"])
+    fields: dict[str, Any] = {}
+    for name, part in parts.items():
+        points = [float(f"{ms:.5g}") for ms in part.cumsum().tolist()]
+        fields[name] = points if len(points) > 1 else points[0]
     if curve.experts:
-        fields["experts"] = msgspec.structs.replace(curve.experts, ms=_rounded(experts)[0])
-    if curve.draft_ms:
-        (fields["draft_per_context_token_ms"],) = _rounded(drafter[:1])
-        fields["draft_ms"] = _rounded(drafter[1:].cumsum())
+        fields["experts"] = msgspec.structs.replace(curve.experts, ms=fields["experts"])
     return msgspec.structs.replace(curve, **fields)
-
-
-def _rounded(values: Floats) -> list[float]:
-    return [float(f"{value:.5g}") for value in values.tolist()]
