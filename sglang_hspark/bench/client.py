@@ -5,7 +5,6 @@ import io
 import time
 import warnings
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
@@ -41,14 +40,10 @@ def send_all(
     install("bench_client")
     header = [f"{name}={value}" for name, value in headers.items()]
     serving.set_global_args(Namespace(**SETTINGS, header=header))
-    sent: Counter[object] = Counter()
 
     async def send(job: Job, slots: asyncio.Semaphore) -> Answer:
         async with slots:
-            # A repeat must not find its twin's prompt in the prefix cache.
-            salt = {"cache_salt": str(sent[job.place])} if sent[job.place] else {}
-            sent[job.place] += 1
-            output = await serving.async_request_sglang_generate(_input(url, job, salt))
+            output = await serving.async_request_sglang_generate(_input(url, job))
         done()
         try:
             return _answer(output)
@@ -65,7 +60,9 @@ def send_all(
         return asyncio.run(run())
 
 
-def _input(url: str, job: Job, extra: dict[str, str]) -> Any:
+def _input(url: str, job: Job) -> Any:
+    # A repeat must not find its twin's prompt in the prefix cache.
+    salt = {"cache_salt": str(job.twins)} if job.twins else {}
     return serving.RequestFuncInput(
         prompt=job.prompt_ids,
         api_url=url + "/generate",
@@ -74,7 +71,7 @@ def _input(url: str, job: Job, extra: dict[str, str]) -> Any:
         model=None,
         lora_name=None,
         image_data=None,
-        extra_request_body={"sampling_params": job.sampling, **extra},
+        extra_request_body={"sampling_params": job.sampling, **salt},
     )
 
 

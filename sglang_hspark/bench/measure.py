@@ -30,8 +30,9 @@ class Plan(NamedTuple):
 
 def measure(
     server: Server, column: str, plan: Plan, progress: Callable[[str], Callable[[], None]]
-) -> Iterator[Cell]:
-    """Yields a cell after each of its runs. `progress` names a stage, and gives its counter."""
+) -> Iterator[Cell | None]:
+    """Yields wherever another server may take a turn: a cell after each of its runs, else None.
+    `progress` names a stage, and gives its counter."""
     if plan.agreement:
         plan.agreement.allow_for(server.get("/server_info")["dtype"])
     cells = list(product(plan.workloads, plan.concurrencies))
@@ -40,13 +41,19 @@ def measure(
         jobs = [job.capped(WARM_UP_TOKENS) for job in workload.run_at(concurrency)[:concurrency]]
         send_all(server.url, plan.headers, jobs, concurrency, lambda: None)
     _flush(server)
+    yield None
 
     runs: dict[tuple[str, int], list[Run]] = defaultdict(list)
     # Repeats are outermost, so that a slow minute widens the spreads and moves no median.
     for repeat, (workload, concurrency) in product(range(1, plan.repeats + 1), cells):
         done = progress(f"{workload.name} at {concurrency}, run {repeat} of {plan.repeats}")
         jobs = workload.run_at(concurrency)
-        answers, seconds = send_all(server.url, plan.headers, jobs, concurrency, done)
+        answers, seconds = list[Answer](), 0.0
+        for leg in [[job] for job in jobs] if concurrency == 1 else [jobs]:
+            if answers:
+                yield None
+            more, took = send_all(server.url, plan.headers, leg, concurrency, done)
+            answers, seconds = answers + more, seconds + took
         _flush(server)  # before the check too: a faulty server's cache would excuse its tokens
         differences = []
         for job, answer in zip(jobs, answers, strict=True):

@@ -26,7 +26,8 @@ def markdown(results: Results) -> str:
 
 def _title(results: Results) -> str:
     sampling = f"at temperature {results.temperature:g}" if results.temperature else "greedy"
-    return f"{results.model}, {sampling}, measured on {results.hardware}"
+    how = "measured side by side" if results.side_by_side else "measured"
+    return f"{results.model}, {sampling}, {how} on {results.hardware}"
 
 
 def _table(cells: list[Cell]) -> Table:

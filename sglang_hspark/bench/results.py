@@ -67,6 +67,7 @@ class Results(msgspec.Struct, kw_only=True):
     temperature: float
     workloads: dict[str, int]  # the requests in each one's file
     servers: dict[str, list[str] | str | None]  # each column's flags or address
+    side_by_side: bool = False
     complete: bool = False
     skipped: dict[str, str] = {}  # why a column did not start
     failed: dict[str, str] = {}  # why one stopped part of the way

@@ -15,6 +15,7 @@ class Job(NamedTuple):
     place: Place
     prompt_ids: list[int]
     sampling: dict[str, Any]
+    twins: int = 0  # that came before it in the run
 
     def capped(self, tokens: int | None) -> "Job":
         if tokens is None or tokens >= self.sampling["max_new_tokens"]:
@@ -38,7 +39,8 @@ class Workload(NamedTuple):
 
     def run_at(self, concurrency: int) -> list[Job]:
         """A file that is too short starts again."""
-        return [self.jobs[at % len(self.jobs)] for at in range(self.sizes[concurrency])]
+        places = (divmod(at, len(self.jobs)) for at in range(self.sizes[concurrency]))
+        return [self.jobs[at]._replace(twins=twins) for twins, at in places]
 
 
 def names_of(paths: Sequence[Path]) -> list[str]:

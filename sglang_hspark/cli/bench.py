@@ -5,8 +5,10 @@ import re
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from itertools import chain, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -48,6 +50,7 @@ def run(args: Namespace) -> None:
     folder = _folder(args)
     if not args.base_url:
         common = [*model_flags(model), "--max-running-requests", str(max(RUNNING, *least))]
+        common += ["--sleep-on-idle"] * args.side_by_side  # else a scheduler spins as it waits
         chosen = [one._replace(flags=common + (one.flags or [])) for one in chosen]
 
     from sglang_hspark.bench.measure import Plan  # only once the input is known to be good
@@ -60,14 +63,11 @@ def run(args: Namespace) -> None:
         temperature=args.temperature,
         workloads={workload.name: workload.available for workload in workloads},
         servers={column.name: column.url or column.flags for column in chosen},
+        side_by_side=args.side_by_side,
     )
     try:
         with progress_bar() as bar:
-            task = bar.add_task("", total=len(chosen) * plan.requests)
-            for at, column in enumerate(chosen, start=1):
-                log = folder / f"{at}-{re.sub(r'[^A-Za-z0-9]+', '-', column.name)[:60]}.log"
-                _take_turn(column, plan, results, log, bar)
-                bar.update(task, completed=at * plan.requests)
+            _take_turns(chosen, plan, results, folder, bar)
         results.complete = True
     finally:
         _finish(results, folder, args.json)
@@ -137,15 +137,32 @@ def _folder(args: Namespace) -> Path:
     return folder
 
 
-def _take_turn(column: Column, plan: "Plan", results: Results, log: Path, bar: Progress) -> None:
+def _take_turns(
+    chosen: list[Column], plan: "Plan", results: Results, folder: Path, bar: Progress
+) -> None:
+    bar.add_task("", total=len(chosen) * plan.requests)
+    with ExitStack() as stack:
+        turns = []
+        for at, column in enumerate(chosen, start=1):
+            log = folder / f"{at}-{re.sub(r'[^A-Za-z0-9]+', '-', column.name)[:60]}.log"
+            turns.append(stack.enter_context(closing(_turns(column, plan, results, log, bar))))
+        deque(zip_longest(*turns) if results.side_by_side else chain(*turns), maxlen=0)
+
+
+def _turns(
+    column: Column, plan: "Plan", results: Results, log: Path, bar: Progress
+) -> Generator[None, None, None]:
+    """Its server is up from the first to the last."""
     from sglang_hspark.bench.measure import measure
+
+    (task,) = bar.task_ids
 
     def progress(stage: str) -> Callable[[], None]:
         words = f"{column.name}: {stage}"
-        bar.update(bar.task_ids[0], description=words)
+        bar.update(task, description=words)
         if bar.disable:
             print(words, file=sys.stderr)
-        return lambda: bar.advance(bar.task_ids[0])
+        return lambda: bar.advance(task)
 
     progress("starting")
     with ExitStack() as stack:
@@ -155,12 +172,15 @@ def _take_turn(column: Column, plan: "Plan", results: Results, log: Path, bar: P
             server.http.headers.update(plan.headers)
             reasons = results.failed
             for cell in measure(server, column.name, plan, progress):
-                results.keep(cell)
-                _save(results, log.with_name(JSON))
+                if cell:
+                    results.keep(cell)
+                    _save(results, log.with_name(JSON))
+                yield
         except ServerError as error:
             if column.name == columns.PLAIN and not results.cells:
                 raise  # what stops plain decoding would stop them all
             reasons[column.name] = cause_of(error)
+            bar.advance(task, plan.requests)
 
 
 @contextmanager

@@ -70,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
         global running
         with lock:
             running += 1
-        log(request=body, running=running)
+        log(request=body, running=running, at=time.time())
         first, limit = len(body["input_ids"]), body["sampling_params"]["max_new_tokens"]
         ids = [first + at + args.swerve * (at == 5) for at in range(limit + (fault == "overrun"))]
         stop = body["sampling_params"]["stop"]

@@ -95,6 +95,18 @@ def test_every_column_gets_the_same_runs_from_an_empty_cache(bench):
     assert "asks is repeated to fill a run, as it has 3" in outcome.shown
 
 
+def test_side_by_side_the_servers_alternate_by_request_alone_and_by_run_in_a_batch(bench):
+    options = "--concurrency 1 3 --repeats 1 --side-by-side --columns plain ngram hspark"
+    outcome = bench("--requests", "asks.jsonl", *options.split())
+    names = "plain", "hspark"
+    sent = [(one["at"], name[0]) for name in names for run in outcome.runs(name) for one in run]
+    assert "".join(name for _, name in sorted(sent)) == "phphph" + "ppphhh"
+    assert outcome.cells("outputs") == [("same",)] * 4
+    assert "measured side by side" in outcome.shown
+    assert "--sleep-on-idle" in outcome.log("plain")[0]["flags"]
+    assert not any(psutil.pid_exists(outcome.log(name)[0]["pid"]) for name in names)
+
+
 def test_each_server_has_a_cost_cache_of_its_own_unless_one_is_named(bench, monkeypatch):
     def caches():
         outcome = bench(*BRIEF, "--columns", "paper", "hspark")
@@ -192,7 +204,8 @@ def test_a_request_that_plain_decoding_refuses_ends_the_command(bench):
     assert [path.name for path in Path("out").iterdir()] == ["1-plain.log"]
 
 
-def test_ctrl_c_stops_the_server_and_keeps_the_finished_runs(bench):
+@pytest.mark.parametrize(("options", "plain_runs"), [([], 2), (["--side-by-side"], 1)])
+def test_ctrl_c_stops_the_servers_and_keeps_the_finished_runs(bench, options, plain_runs):
     def interrupt():
         log = Path("out/2-stuck.log").resolve()
         while not (log.exists() and log.read_text().split('"flush"')[2:3] > [": true}\n"]):
@@ -200,12 +213,13 @@ def test_ctrl_c_stops_the_server_and_keeps_the_finished_runs(bench):
         os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=interrupt, daemon=True).start()
-    outcome = bench(*BRIEF, "--columns", "plain", "stuck=hspark --fault hang", "paper")
+    outcome = bench(*BRIEF, *options, "--columns", "plain", "stuck=hspark --fault hang", "paper")
     assert outcome.status == 130
-    assert not psutil.pid_exists(outcome.log("stuck")[0]["pid"])
+    assert not any(psutil.pid_exists(outcome.log(name)[0]["pid"]) for name in ("plain", "stuck"))
     assert [(name, len(runs)) for name, runs in outcome.cells("column", "runs")] == [
-        ("plain", 2),
+        ("plain", plain_runs),
         ("stuck", 1),
+        *[("paper", 1)] * len(options),
     ]
     assert not outcome.results["complete"]
     assert "ended early" in outcome.shown

@@ -69,6 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="above 0, outputs are not compared" + DEFAULT,
     )
+    parser.add_argument(
+        "--side-by-side",
+        action="store_true",
+        help="keep all servers up and alternate them, so that the machine's drift hits all alike",
+    )
     parser.add_argument("--api-key", metavar="KEY", help="of the running servers")
     parser.add_argument(
         "--output",
