@@ -27,7 +27,7 @@ class Load(NamedTuple):
     context: Any  # tokens that the requests hold between them
     drafts: Any = True
     filled: Any = math.inf  # rows that hold a token, if not all. Others read and wake nothing
-    rests: Any = False  # nothing is looked up, and each request has one row
+    rests: Any = False  # nothing is looked up
 
 
 def _check_points(names: str, counts: Sequence[int], *values: Sequence[float]) -> None:

@@ -77,9 +77,7 @@ class Forecast:
         """Once a step: each request's case, if DSpark drafts."""
         situation = self._situation[rows]
         if len(new := rows[situation == FIRST_STEP]):  # gamma tokens of novel text
-            survival = (FIRST_CHANCE if self._learns else 1) ** np.arange(1, self._gamma + 1)[
-                :, None
-            ]
+            survival = np.full((self._gamma, 1), FIRST_CHANCE if self._learns else 1).cumprod(0)
             self._demands[self._rings + new] = (survival * (1 + overhead / 4) >= SAVINGS).sum(0)
             self._situation[new] = SECOND_STEP
         kind = situation + SITUATIONS * np.where(self._editing[rows] > 0, 2, self._has_much[rows])

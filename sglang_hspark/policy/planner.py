@@ -26,11 +26,9 @@ from sglang_hspark.policy.skipping import Choice, Skipper
 FEWEST_STEPS = 4  # of novel text, before its cost is believed
 WRITING_STEPS = 8  # a request that has copied nothing long for so many is writing new text
 NOVEL_STEPS = 256  # about so many steps of novel text are remembered
-RESTS = 15  # steps in a row without the lookup, which then looks for a copy again
-REPEATS = 3  # of a plan that drafts, where steps could rest: there planning takes time too
-# Requests that keep in step share their prefills and end together. Drafts part them, so in a batch
-# they must beat a rest by this share of its time.
-IN_STEP = 0.15
+# Steps in a row that rest, before the lookup tries for a copy again: without DSpark, and with it.
+RESTS = 15, 7
+REST_MEMORY = 8  # plans. A rest outlasts the situation that it was planned in
 USUAL_RUN, LEAST_RUN = Costs(1).novel_run, 0.5
 
 
@@ -44,7 +42,7 @@ class Decision(NamedTuple):
 
 class Planner:
     def __init__(self, pool: int, gamma: int, chain: int, row_cap: int, setting: Setting) -> None:
-        self._chain, self._row_cap = chain, row_cap
+        self._gamma, self._chain, self._row_cap = gamma, chain, row_cap
         self._setting, self._saves = setting, "savings" in setting.ideas
         self._skips = self._saves and "skipping" in setting.ideas
         self.forecast = Forecast(pool, gamma, chain, "forecast" in setting.ideas)
@@ -55,25 +53,22 @@ class Planner:
         self._skipper = Skipper()
         # Steps of novel text, their rows and their gains: without DSpark, then with it.
         self._novel = np.zeros((2, 3))
-        self._ahead: list[Decision] = []  # steps already planned, for as long as the batch writes
-        self._ahead_for = np.zeros(0, np.int64)  # that batch
+        self._rests: list[Decision] = []  # the next steps, for as long as this batch writes
+        self._rest_saves = 0.0  # ms, by the latest plans
 
     def admit(self, row: int, prompt: int, predicts: bool) -> None:
         self.forecast.admit(row, prompt, predicts)
-        self._ahead.clear()  # the rows may stay the same, but it is another batch
+        self._rests.clear()
 
     def decide(self, curve: CostCurve, rows: Ints, room: Ints, most: Load, fixed: bool) -> Decision:
         """`most` has the step's context and largest tier, and says whether DSpark may draft. If
         `fixed`, the step is just that."""
         skips = self._skips and not fixed
         may_rest = skips and curve.lookup_ms > 0 and self.forecast.all_write(rows)
-        if may_rest and self._ahead and np.array_equal(rows, self._ahead_for):
-            step = self._ahead.pop()
-            self._skipper.note(Choice(step.load.drafts), step.ms, step.cases)
+        if may_rest and self._rests and self._rests[-1].load.requests == len(rows):
+            step = self._rests.pop()
+            self._skipper.earn(step.load.drafts, step.ms)
             return step
-        rest = most._replace(tier=len(rows), drafts=False, rests=True)
-        rest_ms = float(curve.step_ms(*rest)) if may_rest else math.inf
-        rest_net_ms = -rest_ms * (1 - IN_STEP * (1 - 1 / len(rows)))
 
         rates, most_ms = self._rates(curve, most), self._most_ms(curve, rows, most)
         overhead = rates.overhead_at(most)
@@ -83,6 +78,12 @@ class Planner:
             row_ms = rates.row_ms if self._saves else None
             return best_budget(demand, curve, most._replace(drafts=drafts), row_ms, most_ms)
 
+        def rest_saves(alone: Budget) -> float:
+            """With DSpark or without: the lookup earns about as much beside a block as alone."""
+            bare = Load(len(rows), len(rows), most.context, drafts=False, rests=True)
+            return -float(curve.step_ms(*bare)) - alone.net_ms if may_rest else 0.0
+
+        saved_ms = 0.0
         if most.drafts:
             weighs = skips and bool(curve.draft_ms)
             # A short memory would stop drafting after a bad patch, and then stay as it was.
@@ -92,20 +93,24 @@ class Planner:
                 choice = Choice(False)
             elif weighs:
                 alone = budget(demand[:, ALONE], False)
-                alone = alone._replace(net_ms=max(alone.net_ms, rest_net_ms))
-                choice = self._skipper.choose(best, alone, cases)
+                choice, saved_ms = self._skipper.choose(best, alone, cases), rest_saves(alone)
         load = most._replace(drafts=choice.drafts)
         if not load.drafts:
             cases, rates = self.forecast.undrafted(cases), self._rates(curve, load)
             best = budget(self.forecast.guess(rows, cases, overhead, room)[:, CHAIN], False)
+            saved_ms = rest_saves(best)
         load = load if fixed else load._replace(tier=best.tier)
         step = Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
-        self._ahead, self._ahead_for = [], rows
-        if may_rest and not choice.probes:
-            if choice.drafts:
-                self._ahead = [step] * REPEATS * bool((cases % SITUATIONS == NOVEL).all())
-            elif best.net_ms < rest_net_ms:
-                self._ahead = [step._replace(load=rest, ms=rest_ms)] * RESTS
+        # A request's first steps ask for other tiers than the rest.
+        settled = not load.drafts or (cases % SITUATIONS == NOVEL).all()
+        self._rests = []
+        self._rest_saves += may_rest * (saved_ms - self._rest_saves) / REST_MEMORY
+        if min(saved_ms, self._rest_saves) > 0 and settled and not choice.probes:
+            # No price: rows are not worth skipping where the tier is about what the blocks ask for.
+            tier = min(load.tier, len(rows) * (1 + self._gamma * load.drafts))
+            rest = load._replace(tier=tier, rests=True)
+            rested = step._replace(load=rest, ms=float(curve.step_ms(*rest)), price=0.0)
+            self._rests = [rested] * RESTS[load.drafts]
         return step
 
     def _prices(

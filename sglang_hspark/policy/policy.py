@@ -8,7 +8,6 @@ graph pads the batch with a row that was never admitted, for which they change n
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -30,6 +29,7 @@ from sglang_hspark.policy.forecast import Ints, demand_of
 from sglang_hspark.policy.planner import Planner
 from sglang_hspark.policy.relay import Relay
 from sglang_hspark.policy.respelling import Respeller, room_for
+from sglang_hspark.policy.resting import Rests
 from sglang_hspark.policy.settings import HSPARK, Setting
 from sglang_hspark.wishes import LEAD_IN, NO_WISH, Wishes, prediction_room
 
@@ -57,7 +57,12 @@ class Plan(NamedTuple):
     cases: Ints  # how the forecast saw each request
     drafts: bool  # whether DSpark runs. If not, `propose` is given the `empty_block`
     context: int  # tokens that the batch holds, about
-    rests: bool = False  # if so, `rest` takes the place of `propose`
+    rests: bool = False  # if so nothing is looked up, and the block is each request's chain
+
+    @property
+    def bare(self) -> bool:
+        """Neither drafter runs, as in plain decoding."""
+        return self.rests and not self.drafts
 
     @property
     def load(self) -> Load:
@@ -102,6 +107,8 @@ class Policy:
         self._relay: Relay[tuple[Plan, Ints, Ints]] = Relay(device)
         self._planner = Planner(shape.pool, shape.gamma, shape.chain, shape.row_cap, setting)
         self._forecast = self._planner.forecast
+        self._rests = Rests(self.history, shape.chain)
+        self._rest: Plan | None = None  # the step in hand, if it rests. One in a graph never does
         self._tenancy = np.zeros(shape.pool, np.int64)  # counts a row's owners
         self._start = np.zeros(shape.pool, np.int64)
         self._length = np.zeros(shape.pool, np.int64)  # at most one step behind the device's
@@ -168,7 +175,14 @@ class Policy:
         length = np.minimum(self._length[batch] + shape.chain + 1, shape.context + 1)
         span = int((length - self._start[batch]).max())
         tier, drafts = step.load.tier, step.load.drafts
-        return Plan(batch, tier, step.price, span, step.cases, drafts, context, step.load.rests)
+        return self.adopt(
+            Plan(batch, tier, step.price, span, step.cases, drafts, context, step.load.rests)
+        )
+
+    def adopt(self, plan: Plan) -> Plan:
+        """Run the last plan with another choice of drafters."""
+        self._rest = plan if plan.rests else None
+        return plan
 
     def empty_block(self, batch: int) -> tuple[Tensor, Tensor]:
         """The tokens and confidences [batch, gamma] of a drafter that did not run."""
@@ -183,29 +197,20 @@ class Policy:
         `rows` is the plan's, on the device, and `span` about the plan's or more. A request that
         is not `greedy` sampled its block.
         """
+        if rest := self._rest:
+            if rest.bare:
+                return Proposal(rows, *self._rests.anchors(len(rows)))
+            chains = self._rests.blocks(rows, block, confidence)
+            return Proposal(rows, chains, allocate(chains.bid, self._terms[:2]))
         candidates = lookup(self.history, rows, block, self.shape.chain, span, self._search)
         prices = self._price(candidates, confidence, greedy)
         chains = choose(candidates, prices, greedy, self.history.length, rows, self._terms[2:])
         return Proposal(rows, chains, allocate(chains.bid, self._terms[:2]))
 
-    def rest(self, rows: Tensor) -> Proposal:
-        """No chain for anyone, at next to no cost. Never part of a graph."""
-        chains, slots = self._no_chains
-        some = slice(len(rows))
-        return Proposal(rows, Chains(*(f[some] for f in chains)), Slots(*(f[some] for f in slots)))
-
-    @cached_property
-    def _no_chains(self) -> tuple[Chains, Slots]:
-        asks = self._terms.new_zeros(self.shape.pool, 2, self.shape.chain)
-        none = asks[:, 0].clone()
-        zeros, tokens = none[:, 0].int(), none.long() + NO_TOKEN.value
-        chains = Chains(tokens, none, none.int(), none, zeros, zeros, zeros, asks)
-        return chains, Slots(zeros, torch.arange(len(zeros), device=zeros.device).int())
-
-    def commit(self, proposal: Proposal, verdicts: Tensor, rests: bool = False) -> Gains:
+    def commit(self, proposal: Proposal, verdicts: Tensor) -> Gains:
         """Accept against the target's `verdicts`, one for each row of the tier, and learn."""
         gains = accept(self.history, *proposal, verdicts)
-        if "learning" in self.setting.ideas and not rests:
+        if "learning" in self.setting.ideas and not self._rest:
             learn(self.model, proposal.chains, proposal.slots.granted, gains)
         return gains
 

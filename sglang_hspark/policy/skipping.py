@@ -30,7 +30,7 @@ class Skipper:
     def choose(self, drafted: Budget, alone: Budget, cases: Ints) -> Choice:
         """Both budgets are from steps on which DSpark ran, which show what the lookup alone would
         have offered. The less a probe would lose, the more often there is one."""
-        earned = drafted.net_ms - alone.net_ms
+        earned = seen = drafted.net_ms - alone.net_ms
         hoped = HOPED_SAVING * alone.ms - (drafted.ms - alone.ms)
         tried = self._tried[cases[cases % SITUATIONS < COPYING]]  # a copy seldom needs DSpark
         doubt = float((HOPED_STEPS / (HOPED_STEPS + tried.clip(max=KEPT))).sum()) / len(cases)
@@ -42,13 +42,12 @@ class Skipper:
             self._spare_ms[not pays] -= loss
             choice = Choice(not pays, probes=True)
         else:
-            choice = Choice(pays)
-        self.note(choice, alone.ms, cases)
-        return choice
-
-    def note(self, choice: Choice, ms: float, cases: Ints) -> None:
-        """A step that is about to run. Time on the better choice earns probes of the other."""
-        if not choice.probes:
-            self._spare_ms[not choice.drafts] += PROBES[not choice.drafts] * ms
+            self.earn(pays, alone.ms)
+            choice = Choice(pays, probes=pays and seen < 0)
         if choice.drafts:
             self._tried += np.bincount(cases, minlength=len(self._tried))
+        return choice
+
+    def earn(self, drafts: bool, ms: float) -> None:
+        """Time on the better choice earns probes of the other."""
+        self._spare_ms[not drafts] += PROBES[not drafts] * ms

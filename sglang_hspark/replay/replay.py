@@ -140,12 +140,9 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
         if isinstance(policy, Oracle):
             policy.futures = torch.from_numpy(futures[:, :-1])
         greedy = torch.ones(len(rows), dtype=torch.bool)
-        if plan.rests:
-            proposal = policy.rest(torch.from_numpy(rows))
-        else:
-            proposal = policy.propose(torch.from_numpy(rows), block, confidence, greedy, plan.span)
+        proposal = policy.propose(torch.from_numpy(rows), block, confidence, greedy, plan.span)
         verdicts = futures[offset <= proposal.slots.granted.numpy()[:, None]]
-        gains = policy.commit(proposal, torch.from_numpy(verdicts), plan.rests)
+        gains = policy.commit(proposal, torch.from_numpy(verdicts))
         policy.report(plan, proposal, gains)
 
         tier = plan.tier

@@ -94,8 +94,8 @@ def _time_step(worker: "HybridSparkWorker", load: Load) -> float:
         # The target rejects the copy, which must not put off the next step.
         policy.reset()
         policy.history.length.copy_(lengths)
-        plan = policy.plan(rows, load.tier)
-        worker.step(plan._replace(drafts=load.drafts, rests=load.rests), batch)
+        plan = policy.plan(rows, load.tier)._replace(drafts=load.drafts, rests=load.rests)
+        worker.step(policy.adopt(plan), batch)
     synchronize()
     ms = 1e3 * (time.perf_counter() - start) / steps
     worker.verifier.catch_up()

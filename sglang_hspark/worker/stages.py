@@ -57,17 +57,12 @@ class Stages:
     def rows(self, tier: int, first: int = 0) -> Rows:
         return Rows(*(field[first:tier] for field in self._rows))
 
-    def select(
-        self, places: Places, block: Block, span: int, tier: int, rests: bool = False
-    ) -> Selection:
+    def select(self, places: Places, block: Block, span: int, tier: int) -> Selection:
         """Chooses the chains and packs them. `span` and `tier` are the plan's, or more."""
         greedy = block.greedy if block.logits is not None else self._all_greedy[: len(block.greedy)]
         # The rows and lengths may lie in a buffer that the target's pass then takes over.
         row, before = torch.stack([places.row, places.before])
-        if rests:
-            proposal = self.policy.rest(row)
-        else:
-            proposal = self.policy.propose(row, block.tokens, block.confidence, greedy, span)
+        proposal = self.policy.propose(row, block.tokens, block.confidence, greedy, span)
         chains = proposal.chains
         sampled = chains.graft if block.logits is not None else torch.zeros_like(chains.graft)
         pack(self.rows(tier), self.extents, places, chains.tokens, sampled, proposal.slots)
@@ -97,6 +92,6 @@ class Stages:
             if observer is not None:
                 observer(some, rows, verdicts)
 
-    def commit(self, selection: Selection, rests: bool = False) -> Outcome:
-        gains = self.policy.commit(selection.proposal, self.verdicts, rests)
+    def commit(self, selection: Selection) -> Outcome:
+        gains = self.policy.commit(selection.proposal, self.verdicts)
         return Outcome(gains, selection.before + gains.length)

@@ -83,7 +83,7 @@ class StepCosts:
         self._policy, self._ranks = worker.policy, get_parallel().tp_group
         self._stopwatch, self._leads = Stopwatch(worker.device), self._ranks.rank_in_group == 0
         self._window: list[tuple[Load, float]] = []
-        self._learner, self._saved_at, self._rested = None, -math.inf, False
+        self._learner, self._saved_at = None, -math.inf
         given = options_of(worker.server_args).cost_curve
         tier_tokens = given.tier_tokens if given else 1
         tier_tokens = GRAPH_TIER_ROWS if worker.verifies_in_graphs else tier_tokens
@@ -114,8 +114,9 @@ class StepCosts:
             logger.info("HYBRID_SPARK: the cost curve was %s %s", origin, self._cache.path)
         return msgspec.structs.replace(curve, measured_on={})
 
-    def note_prefill(self) -> None:
-        """A prefill is about to run. So is one after every idle spell."""
+    def interrupt(self) -> None:
+        """Other work comes before the next step's end: the drafter catches up, or a prefill runs,
+        as one does after every idle spell."""
         self._stopwatch.interrupt()
 
     def after_step(self, plan: Plan) -> None:
@@ -123,9 +124,6 @@ class StepCosts:
         the steps alone, so the ranks meet."""
         if self._learner is None:
             return
-        if self._rested and not plan.rests:  # it has paid for the drafter to catch up
-            self._stopwatch.interrupt()
-        self._rested = plan.rests
         if timed := self._stopwatch.lap(plan.load):
             load, ms = timed  # of the very step whose results the policy has just taken in
             self._window.append((load._replace(filled=self._policy.filled), ms))

@@ -48,7 +48,7 @@ class Verifier:
         output.hidden_states = None
 
     def run(
-        self, batch: ScheduleBatch, rows: Rows, extents: Extents, rests: bool
+        self, batch: ScheduleBatch, rows: Rows, extents: Extents, teach_later: bool
     ) -> GenerationBatchResult:
         plan = self.model_runner.kv_index_translator.plan(
             req_pool_indices=batch.req_pool_indices,
@@ -74,7 +74,7 @@ class Verifier:
             batch=None, forward_batch=forward_batch, is_verify=True, skip_attn_backend_init=True
         )
         output = result.logits_output
-        if rests and self.kv_injector is not None:
+        if teach_later and self.kv_injector is not None:
             lesson = output.hidden_states, rows.slot, rows.position
             self._untaught.append(tuple(each.clone() for each in lesson))
         elif not result.can_run_cuda_graph:
@@ -82,12 +82,13 @@ class Verifier:
         output.hidden_states = None
         return result
 
-    def catch_up(self) -> None:
-        """Teaches the drafter the steps that rested, all at once. They are of one batch, so no
-        slot of theirs has been written since, as long as this comes before any other pass."""
-        if self._untaught:
-            self._teach(*map(torch.cat, zip(*self._untaught, strict=True)))
-            self._untaught.clear()
+    def catch_up(self) -> bool:
+        """Teaches the drafter the steps that were put off, if any, all at once. They are of one
+        batch, so no slot of theirs has been written since, if this comes before any other pass."""
+        lessons, self._untaught = self._untaught, []
+        if lessons:
+            self._teach(*map(torch.cat, zip(*lessons, strict=True)))
+        return bool(lessons)
 
     def _teach(self, hidden: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor) -> None:
         """The drafter gets every row's hidden state. Those of rejected rows land past the

@@ -135,7 +135,7 @@ class HybridSparkWorker(DraftingWorker):
 
     def _admit(self, batch: ScheduleBatch, on_publish: Publish) -> GenerationBatchResult:
         """Every way into a pool row leads through here: new, cached, chunked or retracted."""
-        self.costs.note_prefill()
+        self.costs.interrupt()
         self.verifier.catch_up()
         result = self.prefill(batch, on_publish)
         for req, anchor in zip(batch.reqs, result.next_token_ids, strict=True):
@@ -164,19 +164,19 @@ class HybridSparkWorker(DraftingWorker):
         stages, size, info = self.stages, len(plan.rows), batch.sampling_info
         if batch.seq_lens.is_cuda:
             batch.seq_lens.record_stream(torch.cuda.current_stream())
-        if not plan.rests:
-            self.verifier.catch_up()
+        if not plan.bare and self.verifier.catch_up():
+            self.costs.interrupt()
         block, graphs = self._block(plan, batch)
         anchor = batch.spec_info.bonus_tokens
         places = Places(stages.table, batch.req_pool_indices, batch.seq_lens, anchor)
         if graphs:
             selection = graphs.select(places, plan.drafts)
         else:
-            selection = stages.select(places, block, plan.span, plan.tier, plan.rests)
+            selection = stages.select(places, block, plan.span, plan.tier)
 
         extras = Extras(batch, places, selection.proposal, grammar_barrier)
         rows = stages.rows(self._rows_to_run(plan))
-        verified = self.verifier.run(batch, rows, stages.extents, plan.rests)
+        verified = self.verifier.run(batch, rows, stages.extents, teach_later=plan.bare)
         output = verified.logits_output
 
         sampling = Mode.of(info), Settings.of(info)
@@ -186,8 +186,7 @@ class HybridSparkWorker(DraftingWorker):
         else:
             stages.judge(output.next_token_logits, *sampling, block.logits, *options)
         self._tp_sync.sync(SpecTpSyncSite.DSPARK_ACCEPT_SAMPLE, stages.verdicts[: plan.tier])
-        done = graphs.commit(size, plan.drafts) if graphs else stages.commit(selection, plan.rests)
-        gains, seq_lens = done
+        gains, seq_lens = graphs.commit(size, plan.drafts) if graphs else stages.commit(selection)
         self.policy.report(plan, selection.proposal, gains)
 
         extras.attach(output, gains)

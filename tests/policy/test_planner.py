@@ -53,10 +53,28 @@ def test_steps_rest_where_the_lookup_earns_less_than_it_takes():
     dear = replace(CPU, version=2, lookup_ms=4)
     later = replayed(chats(0.1, count=5), 5, curve=dear)[40:]
     rested = [step for step in later if step.plan.rests]
-    assert 0.8 * len(later) < len(rested) < len(later) * RESTS / (RESTS + 1) + 1
+    assert 0.8 * len(later) < len(rested) < len(later) * RESTS[0] / (RESTS[0] + 1) + 1
     for step in rested:
         assert step.gains.length.tolist() == [1] * step.plan.tier
         assert step.ms == pytest.approx(CPU.step_ms(*step.plan.load) - 4, rel=0.01)
+
+
+def test_the_lookup_rests_beside_a_drafter_that_pays_and_that_is_faster():
+    traces, dear = chats(0.6), replace(CPU, version=2, lookup_ms=4)
+    rested = [step for step in replayed(traces, curve=dear) if step.plan.rests]
+    assert len(rested) > 150
+    assert all(step.plan.drafts and step.plan.tier <= 8 for step in rested)
+    assert np.mean([int(step.gains.length) for step in rested]) > 2
+    resting, looking = (served(traces, 1, believed, dear) for believed in (dear, CPU))
+    assert resting.tokens_per_second > 1.05 * looking.tokens_per_second
+
+
+def test_a_lookup_that_earns_its_time_seldom_rests():
+    phrases = np.random.default_rng(0).integers(10, 5000, (4, 7)).tolist()
+    said = [phrases[at] for at in np.random.default_rng(1).integers(4, size=60)]
+    output = [token for at, phrase in enumerate(said) for token in (*phrase, 6000 + at)]
+    served = replayed([trace_of([1, 2], output, 0.4)] * 2, curve=replace(CPU, lookup_ms=4))
+    assert np.mean([step.plan.rests for step in served[len(served) // 2 :]]) < 0.1
 
 
 def test_where_empty_rows_are_cheap_tiers_leave_room_and_only_paying_tokens_fill_them():
@@ -67,7 +85,7 @@ def test_where_empty_rows_are_cheap_tiers_leave_room_and_only_paying_tokens_fill
 
 def test_a_poor_start_does_not_end_drafting():
     served = replayed(chats(0.1, 1, tokens=9) + chats(0.6, 2), curve=replace(CPU, lookup_ms=4))
-    assert not any(step.plan.rests for step in served)
+    assert not any(step.plan.bare for step in served)
     assert np.mean([step.plan.drafts for step in served]) > 0.9
 
 
@@ -78,12 +96,14 @@ def test_a_request_does_not_inherit_the_rests_of_its_rows_last_one():
     assert not any(first.rests for _, first in changes)
 
 
-def test_a_copy_is_found_after_a_long_rest():
+@pytest.mark.parametrize("skill", [0, 0.5], ids=["bare", "beside DSpark"])
+def test_a_copy_is_found_after_a_long_rest(skill):
     text, dear = list(range(500, 800)), replace(CPU, version=2, lookup_ms=4)
-    served = replayed([trace_of(text, list(range(10, 110)) + text, 0.0)], 1, curve=dear)
-    rests = np.flatnonzero([step.plan.rests for step in served])
+    served = replayed([trace_of(text, list(range(10, 210)) + text, skill)], 1, curve=dear)
+    written = np.cumsum([step.emitted for step in served])
+    rests = written[[step.plan.rests for step in served]]
     assert len(rests) > 50
-    assert rests[-1] < 100 + 20
+    assert rests[-1] < 200 + 20
     assert max(int(step.gains.length) for step in served) > 50
 
 

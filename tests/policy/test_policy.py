@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.policy.policy import Policy, Shape
 from sglang_hspark.policy.settings import DSPARK, PAPER
+from sglang_hspark.wishes import Wishes
 
 GAMMA, VOCAB = 7, 5000
 CHEAP = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 2])
@@ -85,6 +86,21 @@ def test_padding_changes_nothing():
     plain, padded = (serve(new_policy(), text, edited, drafter_knows=3, padding=n) for n in (0, 3))
     for ours, theirs in zip(plain, padded, strict=True):
         torch.testing.assert_close((ours.chains, ours.slots), (theirs.chains, theirs.slots))
+
+
+def test_a_resting_lookup_leaves_the_block_within_each_requests_limit_width_and_wish():
+    policy, text = new_policy(), list(range(50))
+    for row, limit in enumerate([99, 54, 99, 99]):
+        policy.admit(row, text, torch.tensor(0), limit, Wishes(speculation=row != 3))
+    policy.narrow([2], [5])
+    plan = policy.adopt(policy.plan(range(4), tier=64)._replace(rests=True))
+    block, confidence = torch.arange(100, 107).repeat(4, 1), torch.full((4, GAMMA), 0.9)
+    confidence[0, 6] = torch.nan
+    _, chains, slots = policy.propose(torch.arange(4), block, confidence, None, plan.span)
+    assert slots.granted.tolist() == [6, 2, 4, 0]
+    assert [own[own >= 0].tolist() for own in chains.tokens] == [
+        block[0, :count].tolist() for count in (7, 2, 4, 0)
+    ]
 
 
 def test_a_long_copy_takes_few_steps():

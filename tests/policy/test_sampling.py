@@ -18,7 +18,7 @@ DRAFTER = torch.tensor([[0.5, 0.3, 0.2], [0.2, 0.2, 0.6], [0.2, 0.6, 0.2]])
 CONFIDENCE = torch.tensor([0.9, 0.2, 0.6])
 
 
-def p_value(slots_each, looks_ahead):
+def p_value(slots_each, looks_ahead, rests=False):
     torch.manual_seed(0)
     curve = CostCurve(base_ms=10, verify_tokens=[0, RUNS], verify_ms=[0, 1])
     policy = Policy(Shape(RUNS, 64, VOCAB, GAMMA, 4, 10**6), curve, torch.device("cpu"))
@@ -30,6 +30,7 @@ def p_value(slots_each, looks_ahead):
         for _ in range(GAMMA):
             text = torch.cat([text, DRAFTER[text[:, -1]].multinomial(1)], dim=1)
         plan = policy.plan(range(RUNS), int(RUNS * (1 + slots_each)))
+        plan = policy.adopt(plan._replace(rests=rests))
         greedy = torch.full((RUNS,), looks_ahead)
         proposal = policy.propose(rows, text[:, 1:], CONFIDENCE[text[:, :-1]], greedy, plan.span)
         chains, slots = proposal.chains, proposal.slots
@@ -44,7 +45,7 @@ def p_value(slots_each, looks_ahead):
         gains = policy.commit(proposal, verdicts)
         policy.report(plan, proposal, gains)
         anchor = gains.anchor
-    assert chains.graft.unique().tolist() == [0, 1, 2]
+    assert chains.graft.unique().tolist() == ([2] if rests else [0, 1, 2])
 
     outputs = policy.history.tokens[:, len(PROMPT) : len(PROMPT) + LENGTH]
     paths = torch.tensor([(PROMPT[-1], *p) for p in itertools.product(range(VOCAB), repeat=LENGTH)])
@@ -56,6 +57,10 @@ def p_value(slots_each, looks_ahead):
 @pytest.mark.parametrize("slots_each", [1.3, 4])
 def test_continuations_have_the_targets_distribution(slots_each):
     assert p_value(slots_each, looks_ahead=False) > 0.01
+
+
+def test_so_they_have_while_the_lookup_rests():
+    assert p_value(1.3, looks_ahead=False, rests=True) > 0.01
 
 
 def test_the_check_catches_a_chooser_that_reads_the_sampled_tokens():

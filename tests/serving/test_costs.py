@@ -71,6 +71,15 @@ def test_a_dear_drafter_is_skipped_and_steps_keep_their_bound(tiny, tmp_path, re
     assert not list(tmp_path.glob("cost-*"))
 
 
+def assert_penalised(reference, replies):
+    """Of the prompts [40], [41] and so on, under a frequency penalty of 2."""
+    for first, reply in enumerate(replies, start=40):
+        emitted = torch.eye(VOCAB)[reply["output_ids"]]
+        logits = reference.logits([first], reply["output_ids"])
+        penalised = logits - 2 * (emitted.cumsum(0) - emitted)
+        assert penalised.argmax(-1).tolist() == reply["output_ids"]
+
+
 def test_resting_steps_are_exact_and_the_drafter_catches_up(tiny, tmp_path, reference):
     dear = {"verify_ms": [0, 2560], "draft_requests": [1, 2], "draft_ms": [500, 500]}
     with live_tiny(tmp_path, tiny, curve=CHEAP_ROWS | dear | {"lookup_ms": 9}) as server:
@@ -78,11 +87,7 @@ def test_resting_steps_are_exact_and_the_drafter_catches_up(tiny, tmp_path, refe
             replies = server.generate([[40], [41], [42]], 60, frequency_penalty=2)
         assert sum(step["offered"] == [-1] for step in steps) > 30
         assert not any(step["host_reads"] for step in steps)
-        for first, reply in enumerate(replies, start=40):
-            emitted = torch.eye(VOCAB)[reply["output_ids"]]
-            logits = reference.logits([first], reply["output_ids"])
-            penalised = logits - 2 * (emitted.cumsum(0) - emitted)
-            assert penalised.argmax(-1).tolist() == reply["output_ids"]
+        assert_penalised(reference, replies)
 
         # From now on it always drafts: on the KV of those steps, then on that of a prefill.
         always = f"setattr(policy, 'curve', type(policy.curve)(**{CHEAP_ROWS}))"
@@ -97,6 +102,20 @@ def test_resting_steps_are_exact_and_the_drafter_catches_up(tiny, tmp_path, refe
             server.server.http.post(server.server.url + "/flush_cache?timeout=30")
             seen += json.loads((tmp_path / "sure").read_text().splitlines()[-1])
     assert seen[0] == pytest.approx(seen[1], abs=1e-5)
+
+
+def test_blocks_are_exact_while_the_lookup_rests(tiny, tmp_path, reference, prompts):
+    """By this curve a lookup is so dear, and a draft so cheap, that new text has only blocks."""
+    curve = CHEAP_ROWS | {"draft_requests": [1, 2], "draft_ms": [0, 0], "lookup_ms": 9.9}
+    with live_tiny(tmp_path, tiny, curve=curve) as server, server.steps() as steps:
+        server.assert_exact(reference, prompts, 150, alone=True)
+        replies = server.generate([[40], [41], [42]], 60, frequency_penalty=2)
+        sampled = server.generate([[40], [41]], 60, temperature=1, ignore_eos=True)
+    rested = [step for step in steps if step["rests"] and max(step["rows"]) > 1]
+    assert {len(step["rows"]) for step in rested} >= {2, 3}
+    assert not any(step["host_reads"] for step in steps)
+    assert [len(reply["output_ids"]) for reply in sampled] == [60, 60]
+    assert_penalised(reference, replies)
 
 
 def test_an_moe_gets_an_expert_term_with_no_flag(tiny, tmp_path, prompts):

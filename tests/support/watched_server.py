@@ -34,6 +34,7 @@ def watch_on_cpu(run, batch):
         "host_reads": found,
         "kernels": launched,
         "graphs": len(replayed),
+        "rests": result.logits_output.auxiliary_device_output.plan.rests,
         "rows": result.cap_lens.tolist(),
         "gained": result.accept_lens.tolist(),
         "process": os.getpid(),
