@@ -22,6 +22,7 @@ MARKOV_RANK = 32
 TEMPERATURE = 0.7  # of both distributions in the loss: serving favours the likeliest tokens
 CONVERSATIONS, ANCHORS = 12, 48  # in a training step; anchors are per conversation
 COMMON_TOKENS = 3072  # the softmax covers these, the step's own tokens and a few at random
+DRAFTED_TOKENS = 16384  # it is seldom right about a rarer one, so a CPU leaves those out
 
 
 def drafter_config(target: Any) -> Qwen3Config:
@@ -47,6 +48,7 @@ def drafter_config(target: Any) -> Qwen3Config:
             "markov_head_type": "vanilla",
             "enable_confidence_head": True,
             "confidence_head_with_markov": True,
+            "common_tokens": DRAFTED_TOKENS,
         }
     )
     return config

@@ -75,14 +75,14 @@ def rounds(weight: Tensor) -> bool:
 
 
 @cache
-def _rough(weight: Tensor) -> Tensor:
-    weight = weight.bfloat16() if rounds(weight) else weight
+def _rough(weight: Tensor, outputs: int | None) -> Tensor:
+    weight = weight[:outputs].to(torch.bfloat16 if rounds(weight) else weight.dtype)
     return _pack(weight) if _can_pack(weight.dtype) else weight
 
 
-def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """For results that need not be exact, in the quickest dtype."""
-    weight = _rough(weight)
+def rough_linear(x: Tensor, weight: Tensor, outputs: int | None = None) -> Tensor:
+    """The first `outputs`, or all, in the quickest dtype: for results that need not be exact."""
+    weight = _rough(weight, outputs)
     return (_linear if weight.is_mkldnn else F.linear)(x.to(weight.dtype), weight, None)
 
 
