@@ -14,21 +14,19 @@ from hspark_kernels.common import NO_TOKEN, History
 
 class Rests:
     def __init__(self, history: History, chain: int) -> None:
-        self._history, zeros = history, torch.zeros_like(history.length)
-        self._depth = torch.arange(1, chain + 1, device=zeros.device)
-        none = torch.zeros(chain, device=zeros.device)
-        by_token = none.long() + NO_TOKEN.value, none, none.int(), none
-        fields = [field.repeat(len(zeros), 1) for field in by_token]
-        self._chains = Chains._make([*fields, zeros, zeros, zeros, none.expand(len(zeros), 2, -1)])
-        self._slots = Slots(zeros, torch.ones_like(zeros).cumsum(0, dtype=torch.int32) - 1)
-        self._last = self._chains, self._slots
+        self._history = history
+        self._depth = torch.arange(1, chain + 1, device=history.table.device)
+        self._anchors: tuple[Chains, Slots] | None = None
 
     def anchors(self, batch: int) -> tuple[Chains, Slots]:
         """A row for each request, and no chain."""
-        if len(self._last[1].start) != batch:
-            chains, slots = ([field[:batch] for field in of] for of in (self._chains, self._slots))
-            self._last = Chains._make(chains), Slots._make(slots)
-        return self._last
+        if self._anchors is None or len(self._anchors[1].start) != batch:
+            asks = self._depth.new_zeros(batch, 2, len(self._depth), dtype=torch.float32)
+            none, zeros = asks[:, 0].clone(), asks[:, 0, 0].int()
+            tokens, start = none.long() + NO_TOKEN.value, torch.arange(batch, device=none.device)
+            chains = Chains(tokens, none, none.int(), none, zeros, zeros, zeros, asks)
+            self._anchors = chains, Slots(zeros, start.int())
+        return self._anchors
 
     def blocks(self, rows: Tensor, block: Tensor, confidence: Tensor) -> Chains:
         """Its tokens bid their survival, by DSpark's own confidence, which reads only earlier
