@@ -5,9 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from sglang.kernels.ops.sampling.murmur_hash import murmur_hash32_kernel
+from sglang.srt.models.dspark import VanillaMarkov, project_through_lm_head
 
+from hspark_patches.cpu.drafter import _base_logits, _greedy_token, _note_vocabulary
 from hspark_patches.cpu.fp8 import FP8, _widen
 from hspark_patches.cpu.kernels import _murmur
+from sglang_hspark.cpu.linear import PackedHead
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs the kernel in Triton's interpreter")
@@ -32,3 +35,20 @@ def test_fp8_weights_take_the_scale_of_their_block_or_shard(block, scales, wante
     layer.logical_widths, layer.orig_dtype = [1, 2], torch.float32
     _widen(SimpleNamespace(block_quant=bool(block), weight_block_size=block), layer)
     assert layer.weight.tolist() == wanted
+
+
+@pytest.mark.parametrize(("common", "ranks", "wanted"), [(None, 1, 7), (6, 1, 4), (6, 2, 7)])
+@torch.no_grad()
+def test_one_rank_drafts_only_a_drafters_common_tokens(common, ranks, wanted):
+    """The logits rise with the id, and the Markov head lifts 4 past 5."""
+    head = SimpleNamespace(weight=torch.arange(8.0)[:, None], tp_size=ranks)
+    head.quant_method, head.packed_weight = PackedHead(), head.weight
+    markov = VanillaMarkov(vocab_size=8, markov_rank=1)
+    markov.markov_w1.weight.fill_(1)
+    markov.markov_w2.weight.zero_()[4] = 2
+    drafter = SimpleNamespace(config=SimpleNamespace(common_tokens=common), markov_head=markov)
+    _note_vocabulary(None, drafter, embed_tokens=None, lm_head=head)
+    base = _base_logits(project_through_lm_head, torch.ones(1, 1), head)
+    assert base.isinf().tolist() == [[False] * 6 + [wanted == 4] * 2]
+    token, _ = _greedy_token(None, markov, torch.tensor([0]), base, logits_out=None, state=None)
+    assert token.tolist() == [wanted]
