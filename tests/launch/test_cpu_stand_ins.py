@@ -1,5 +1,6 @@
 """What the CPU platform does in place of SGLang's GPU kernels."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from sglang.kernels.ops.sampling.murmur_hash import murmur_hash32_kernel
 from sglang.srt.models.dspark import VanillaMarkov, project_through_lm_head
 
-from hspark_patches.cpu.drafter import _base_logits, _greedy_token, _note_vocabulary
+from hspark_patches.cpu.drafter import _base_logits, _next_token, _note_vocabulary
 from hspark_patches.cpu.fp8 import FP8, _widen
 from hspark_patches.cpu.kernels import _murmur
 from sglang_hspark.cpu.linear import PackedHead
@@ -50,5 +51,12 @@ def test_one_rank_drafts_only_a_drafters_common_tokens(common, ranks, wanted):
     _note_vocabulary(None, drafter, embed_tokens=None, lm_head=head)
     base = _base_logits(project_through_lm_head, torch.ones(1, 1), head)
     assert base.isinf().tolist() == [[False] * 6 + [wanted == 4] * 2]
-    token, _ = _greedy_token(None, markov, torch.tensor([0]), base, logits_out=None, state=None)
-    assert token.tolist() == [wanted]
+    step = partial(_next_token, None, markov, torch.tensor([0]), base, state=None)
+    kept = torch.zeros(1, 8)
+    for out in (None, kept):
+        assert step(logits_out=out, temperatures=torch.zeros(1))[0].tolist() == [wanted]
+    assert kept.isinf().equal(base.isinf())
+    torch.manual_seed(0)
+    drawn = torch.cat([step(logits_out=kept, temperatures=torch.ones(1))[0] for _ in range(2000)])
+    shares = drawn.bincount(minlength=8) / len(drawn)
+    torch.testing.assert_close(shares, kept[0].softmax(0), atol=0.04, rtol=0)

@@ -31,26 +31,26 @@ def _base_logits(original: Callable[[Tensor, Any], Tensor], hidden: Tensor, head
     return F.pad(logits, (0, len(head.weight) - logits.shape[1]), value=-torch.inf)
 
 
-def _greedy_token(
+def _next_token(
     original: Callable[..., Any], markov: Any, previous: Tensor, base: Tensor, **step: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """SGLang's torch version copies the logits five times."""
-    weight, some = markov.greedy_w2_weight(), getattr(markov, "drafted_tokens", None)
-    if step["logits_out"] is not None or weight is None or len(weight) != base.shape[1]:
+    """SGLang's torch version copies the logits five times, and to sample runs Philox in int64 for
+    each. Here a request has one coin, and a greedy one drafts alike whoever shares its batch."""
+    if markov.vocab_shard is not None or markov.vocab_size != base.shape[1]:
         return original(markov, previous, base, **step)
-    logits = rough_linear(markov.get_prev_embeddings(previous), weight, some).add_(base[:, :some])
-    return logits.max(-1).indices, step["state"]  # `argmax` is slower
-
-
-def _sampled_token(original: Callable[..., Tensor], cls: type, **step: Any) -> Tensor:
-    """One coin a request. SGLang's torch version runs Philox in int64 for every logit."""
-    kept, temperature = step.get("logits_out"), step["temperatures"]
-    if kept is None or step.get("gather") is not None:
-        return original(cls, **step)
-    logits = kept.copy_(step["base_logits"].float() + step["bias"]).float()
-    weight = (logits / temperature.clamp(min=COLDEST_DRAFT.value)[:, None]).softmax(-1)
-    drawn = sample_torch(weight, torch.rand(len(weight)))
-    return torch.where(temperature > 0, drawn, logits.argmax(-1))
+    some, state = getattr(markov, "drafted_tokens", None), step["state"]
+    if (weight := markov.greedy_w2_weight()) is not None:
+        bias = rough_linear(markov.get_prev_embeddings(previous), weight, some)
+    else:
+        bias, state = markov.step_bias(previous, hidden_states=step["hidden_states"], state=state)
+    logits = bias[:, :some] + base[:, :some]
+    likeliest = logits.max(-1).indices  # `argmax` is slower
+    if (kept := step["logits_out"]) is None:
+        return likeliest, state
+    logits = kept.fill_(-torch.inf)[:, :some].copy_(logits).float()
+    heat = step["temperatures"]
+    chances = (logits / heat.clamp(min=COLDEST_DRAFT.value)[:, None]).softmax(-1)
+    return sample_torch(chances, torch.rand(len(chances))).where(heat > 0, likeliest), state
 
 
 def _skip_sampling(original: Callable[..., Any], **kwargs: Any) -> Any:
@@ -60,11 +60,9 @@ def _skip_sampling(original: Callable[..., Any], **kwargs: Any) -> Any:
 
 
 _DRAFT = "srt.speculative.dspark_components.dspark_draft"
-_SAMPLE = "kernels.ops.speculative.dspark.markov_sample.MarkovSampleStep"
 HOOKS = [
     Hook("srt.models.dspark.DSparkDraftMixin.attach_shared_modules", "after", _note_vocabulary),
     Hook("srt.models.dspark.project_through_lm_head", "around", _base_logits),
-    Hook(f"{_DRAFT}._draft_step", "around", _greedy_token),
-    Hook(f"{_SAMPLE}.torch", "around", _sampled_token),
+    Hook(f"{_DRAFT}._draft_step", "around", _next_token),
     Hook(f"{_DRAFT}.sample_draft_block", "around", _skip_sampling),
 ]
