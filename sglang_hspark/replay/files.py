@@ -26,6 +26,7 @@ class Trace(msgspec.Struct, kw_only=True):
     id: Any = None
     tokenizer: str | None = None
     prompt_ids: list[Token]
+    cached_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0  # of the prompt, which need no prefill
     output_ids: Annotated[list[Token], msgspec.Meta(min_length=1)]
     draft_ids: list[list[Token]]
     draft_confidence: list[list[Chance]]
@@ -35,6 +36,10 @@ class Trace(msgspec.Struct, kw_only=True):
             raise ValueError(f"its version is {self.version}; this release reads {TRACE_VERSION}")
         if len(self.prompt_ids) + len(self.output_ids) > MOST_TOKENS:
             raise ValueError(f"it has more than {MOST_TOKENS:,} tokens")
+        if self.cached_tokens > len(self.prompt_ids):
+            raise ValueError(
+                f"{self.cached_tokens} cached_tokens for {len(self.prompt_ids)} prompt_ids"
+            )
         for name in ("draft_ids", "draft_confidence"):
             blocks = getattr(self, name)
             if len(blocks) != len(self.output_ids):
@@ -47,6 +52,11 @@ class Trace(msgspec.Struct, kw_only=True):
     @property
     def gamma(self) -> int:
         return len(self.draft_ids[0])
+
+    @property
+    def new_tokens(self) -> int:
+        """The tokens of the prompt that a prefill computes."""
+        return len(self.prompt_ids) - self.cached_tokens
 
 
 class Text(NamedTuple):

@@ -116,7 +116,7 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
         for row in range(shape.pool):
             while row not in running and waiting:
                 trace = waiting.popleft()
-                emitted, prefilled = emitted + 1, prefilled + len(trace.prompt_ids)
+                emitted, prefilled = emitted + 1, prefilled + trace.new_tokens
                 if len(trace.output_ids) > 1:
                     anchor = torch.tensor(trace.output_ids[0])
                     policy.admit(row, trace.prompt_ids, anchor, shape.context)
@@ -157,7 +157,7 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
             del running[row]
         # Requests of one token never run, so those that end the queue count with the last step.
         while waiting and len(waiting[0].output_ids) == 1:
-            emitted, prefilled = emitted + 1, prefilled + len(waiting.popleft().prompt_ids)
+            emitted, prefilled = emitted + 1, prefilled + waiting.popleft().new_tokens
         ms += prefilled * curve.prefill_token_ms
         yield Step(plan, proposal, gains, emitted + int(gained.sum()), ms, place[rows].tolist())
         emitted = prefilled = 0

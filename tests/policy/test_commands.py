@@ -130,8 +130,10 @@ def test_a_file_opens_however_it_was_saved(tmp_path, name):
 
 
 def test_stored_files_open(tmp_path):
-    (tmp_path / "a").write_text(json.dumps(STORED_TRACE))
-    assert msgspec.to_builtins(read_traces(tmp_path / "a")) == [STORED_TRACE]
+    cached = STORED_TRACE | {"cached_tokens": 1}
+    (tmp_path / "a").write_text(lines_of(STORED_TRACE, cached))
+    opened = msgspec.to_builtins(read_traces(tmp_path / "a"))
+    assert opened == [STORED_TRACE | {"cached_tokens": 0}, cached]
     (tmp_path / "a").write_text(json.dumps(STORED_CALIBRATION), encoding="utf-8-sig")
     assert msgspec.to_builtins(Calibration.load(tmp_path / "a")) == STORED_CALIBRATION
     assert Prior.__struct_fields__ == TERMS
@@ -149,6 +151,9 @@ def test_stored_files_open(tmp_path):
         ({"output_ids": [7]}, "2 draft_ids for 1 output_ids"),
         ({"draft_ids": [[0, 0], [8]]}, "not every block of draft_ids has 2"),
         ({"draft_confidence": [[0, 0], [0.5, 7]]}, "draft_confidence[1][1]"),
+        ({"cached_tokens": 3}, "3 cached_tokens for 2 prompt_ids"),
+        ({"cached_tokens": -1}, "$.cached_tokens"),
+        ({"cached_tokens": 0.5}, "$.cached_tokens"),
         ({"draft_ids": [[], []], "draft_confidence": [[], []]}, "blocks have 0 tokens"),
         ({"draft_ids": [[1]] * 2, "draft_confidence": [[1]] * 2}, "first trace's is 2"),
         ({"tokenizer": "other"}, "first trace's is some/model"),

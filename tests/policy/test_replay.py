@@ -11,7 +11,7 @@ from sglang_hspark.policy.settings import DSPARK, HSPARK, PAPER, SETTINGS
 from sglang_hspark.replay.files import read_traces
 from sglang_hspark.replay.reliability import Reliability
 from sglang_hspark.replay.replay import Oracle, queue_of
-from support.traces import SHIPPED_TRACES, edit, replayed, totals_of, trace_of
+from support.traces import H100, SHIPPED_TRACES, edit, replayed, totals_of, trace_of
 
 
 def test_the_clock_by_hand():
@@ -29,6 +29,14 @@ def test_the_clock_by_hand():
     assert totals.ms == pytest.approx((4 + 8) * 0.25 + (13 + 5 * 0.5) + (13 + 13 * 0.5))
     assert (totals.tokens, totals.accept_length) == (12, 6)
     assert totals.tokens_per_second == pytest.approx(12_000 / totals.ms)
+
+
+def test_cached_tokens_are_context_but_cost_no_prefill():
+    traces = [trace_of([1] * 400, list(range(10, 40))), trace_of([1] * 80, [5])]
+    cached = [replace(trace, cached_tokens=len(trace.prompt_ids) - 5) for trace in traces]
+    saved_ms = totals_of(traces).ms - totals_of(cached).ms
+    assert saved_ms == pytest.approx((395 + 75) * H100.prefill_token_ms)
+    assert saved_ms > 0
 
 
 @pytest.mark.parametrize(("traces", "batch", "length"), [(5, 1, 5), (3, 1, 6), (3, 32, 129)])
