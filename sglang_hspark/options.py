@@ -57,7 +57,8 @@ MAX_CHAIN = Flag(
 POLICY = Flag("policy", "hspark (the default), or a baseline: paper or dspark.")
 CALIBRATION = Flag("calibration", "A file from `hspark calibrate`, in place of the shipped one.")
 MAX_STEP_MS = Flag("max_step_ms", "Drafts are cut to keep a step within this. inf for no bound.")
-FLAGS = (COST_CURVE, MAX_CHAIN, MAX_STEP_MS, POLICY, CALIBRATION)
+SELF_CHECK = Flag("self_check", "on (the default), or off to skip the checks at start-up.")
+FLAGS = (COST_CURVE, MAX_CHAIN, MAX_STEP_MS, POLICY, CALIBRATION, SELF_CHECK)
 
 
 class Options(NamedTuple):
@@ -66,6 +67,8 @@ class Options(NamedTuple):
     policy: str = "hspark"
     calibration: Calibration | None = None
     max_step_ms: float | None = None  # None for the policy's own bound
+    self_check: bool = True
+    other_backends: tuple[str, ...] = ()  # attention backends that could serve too, the best first
 
     @classmethod
     def parse(cls, given: Mapping[str, str]) -> "Options":
@@ -79,12 +82,15 @@ class Options(NamedTuple):
             raise LaunchError(
                 f"{MAX_CHAIN.option} is {chain!r}", f"give a whole number from 2 to {LONGEST_CHAIN}"
             )
+        if (self_check := SELF_CHECK.read(given) or "on").lower() not in ("on", "off"):
+            raise LaunchError(f"{SELF_CHECK.option} is {self_check!r}", "give on or off")
         return cls(
             COST_CURVE.load(given, CostCurve.load, "have one timed at start-up"),
             int(chain),
             policy,
             CALIBRATION.load(given, Calibration.load, "use the shipped one"),
             _milliseconds(MAX_STEP_MS, given),
+            self_check.lower() == "on",
         )
 
     @property

@@ -6,23 +6,18 @@ the tier, with rows that differ enough to wake an MoE's experts.
 """
 
 import time
-from array import array
 from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 import torch
-from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_parallel
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
-from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draft_input
 
 from sglang_hspark.cost.curve import CostCurve, Experts, Load
 from sglang_hspark.cost.measure import SHORT, Limits, measure_curve
 from sglang_hspark.policy.tiers import tiers_up_to
 from sglang_hspark.wishes import Wishes
+from sglang_hspark.worker.dummy_batch import dummy_batch
 
 if TYPE_CHECKING:
     from sglang_hspark.worker.worker import HybridSparkWorker
@@ -31,29 +26,6 @@ GPU_STEPS = 4  # the host prepares a step while the last one runs, so a few go b
 PAIRS = 9  # of steps, that show what resting saves
 MATCH = 64  # tokens that have come round again, at the least
 COMMON_TOKENS = 8192  # vocabularies begin with their commonest tokens
-
-
-def _batch(worker: "HybridSparkWorker", anchors: torch.Tensor, context: int) -> ScheduleBatch:
-    runner, size = worker.model_runner, len(anchors)
-    batch = ScheduleBatch.init_new(
-        reqs=[Req(str(i), "", array("q", [0]), SamplingParams(temperature=0)) for i in range(size)],
-        req_to_token_pool=runner.req_to_token_pool,
-        token_to_kv_pool_allocator=runner.token_to_kv_pool_allocator,
-        tree_cache=None,
-        model_config=runner.model_config,
-        enable_overlap=True,
-        spec_algorithm=runner.spec_algorithm,
-    )
-    ones = torch.ones_like(anchors)
-    batch.forward_mode = ForwardMode.DECODE
-    batch.req_pool_indices, batch.seq_lens = ones.cumsum(0), ones * context
-    batch.sampling_info = SamplingBatchInfo.from_schedule_batch(
-        batch, runner.model_config.vocab_size
-    )
-    batch.spec_info = make_next_draft_input(bonus_tokens=anchors, new_seq_lens=batch.seq_lens)
-    batch.spec_info.nxt_kv_lens_cpu = torch.full((size,), context + worker.width)
-    batch.spec_info.nxt_kv_lens_sum = size * (context + worker.width)
-    return batch
 
 
 def _admit(worker: "HybridSparkWorker", load: Load) -> torch.Tensor:
@@ -86,7 +58,9 @@ def _time_step(worker: "HybridSparkWorker", load: Load) -> float:
     anchors, slots = _admit(worker, load), worker.stages.table[1:][: len(rows)]
     lengths = policy.history.length.clone()
     steps = 1 if device.type == "cpu" else GPU_STEPS
-    batches = [_batch(worker, anchors, context) for _ in range(steps)]
+    batches = [
+        dummy_batch(worker.model_runner, anchors, [context] * len(rows)) for _ in range(steps)
+    ]
     _spread(worker, slots[:, :context])
     synchronize()
     start = time.perf_counter()

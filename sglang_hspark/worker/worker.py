@@ -15,9 +15,9 @@ from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 
 from hspark_kernels.pack import Places
 from sglang_hspark.cost.curve import ANY_CURVE
-from sglang_hspark.policy.policy import Plan, Shape
+from sglang_hspark.policy.policy import Plan, Proposal, Shape
 from sglang_hspark.policy.tiers import tiers_up_to
-from sglang_hspark.self_check import self_check
+from sglang_hspark.self_check.start_up import SelfCheck
 from sglang_hspark.worker import memory, policies, reserve, timing
 from sglang_hspark.worker.drafter import DraftingWorker, Publish
 from sglang_hspark.worker.extras import Extras
@@ -54,11 +54,10 @@ class HybridSparkWorker(DraftingWorker):
         dtype = memory.logits_dtype(runner.model, runner.dtype)
         shape = self._shape(dtype)
         self.policy = policies.build_policy(self.server_args, shape, ANY_CURVE, device)
-        if device.type == "cuda":
-            self_check(shape, dtype, device, [*map(verifying_backend, self.runners)])
         slots = slots_for(shape.row_cap, runner.max_running_requests, self.width)
         self.stages = Stages(self.policy, runner.req_to_token_pool.req_to_token, slots + shape.pool)
         self.tiers = tiers_up_to(shape.row_cap, timing.GRAPH_TIER_ROWS)
+        self.self_check = SelfCheck(self, dtype)
         self.verifier.prepare_graphs(self.tiers.tolist(), self.stages.extents, dtype)
         # SGLang keeps one float32 buffer of logits for all graphs, of batch x width rows.
         rows = memory.shared_logits_rows(shape, dtype)
@@ -157,10 +156,15 @@ class HybridSparkWorker(DraftingWorker):
         return result
 
     def step(
-        self, plan: Plan, batch: ScheduleBatch, grammar_barrier: Callable[[], None] | None = None
+        self,
+        plan: Plan,
+        batch: ScheduleBatch,
+        grammar_barrier: Callable[[], None] | None = None,
+        dictate: Callable[[Places, Proposal], None] | None = None,
     ) -> GenerationBatchResult:
         """Draft, select, verify, judge, commit. We read no device value on the host, unless a
-        request has a grammar or a custom logit processor."""
+        request has a grammar or a custom logit processor. The self-check may `dictate` the
+        chains, in place of those that were selected."""
         stages, size, info = self.stages, len(plan.rows), batch.sampling_info
         if batch.seq_lens.is_cuda:
             batch.seq_lens.record_stream(torch.cuda.current_stream())
@@ -173,6 +177,8 @@ class HybridSparkWorker(DraftingWorker):
             selection = graphs.select(places, plan.drafts)
         else:
             selection = stages.select(places, block, plan.span, plan.tier)
+        if dictate is not None:
+            dictate(places, selection.proposal)
 
         extras = Extras(batch, places, selection.proposal, grammar_barrier)
         rows = stages.rows(self._rows_to_run(plan))

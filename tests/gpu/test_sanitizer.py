@@ -6,8 +6,8 @@ import sys
 import pytest
 
 EVERY_KERNEL = """
-from sglang_hspark.self_check import *
-self_check(Shape(0, 0, vocab=151936, gamma=7, chain=255, row_cap=8192), torch.half, "cuda")
+from sglang_hspark.self_check.kernels import *
+check_kernels(Shape(0, 0, vocab=151936, gamma=7, chain=255, row_cap=8192), torch.half, "cuda")
 """
 OVERRUN = """
 from hspark_kernels.allocate import *

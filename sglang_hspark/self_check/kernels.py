@@ -22,7 +22,7 @@ STEPS = ((3, 32), (9, 56))  # requests and tier; each batch is padded by one
 _CURVE = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 2])
 
 
-def self_check(
+def check_kernels(
     shape: Shape, dtype: torch.dtype, device: torch.device, backends: Sequence[Any] = ()
 ) -> None:
     """For the model's `shape` and the `dtype` of its logits."""

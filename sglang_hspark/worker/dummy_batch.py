@@ -1,0 +1,38 @@
+"""A decode batch that no scheduler made, for the steps that run at start-up."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draft_input
+
+
+def dummy_batch(runner: Any, anchors: torch.Tensor, contexts: Sequence[int]) -> ScheduleBatch:
+    """Greedy requests in the pool's rows from 1 on, with so many tokens before their `anchors`."""
+    greedy = SamplingParams(temperature=0)
+    batch = ScheduleBatch.init_new(
+        reqs=[Req(str(at), "", array("q", [0]), greedy) for at in range(len(anchors))],
+        req_to_token_pool=runner.req_to_token_pool,
+        token_to_kv_pool_allocator=runner.token_to_kv_pool_allocator,
+        tree_cache=None,
+        model_config=runner.model_config,
+        enable_overlap=True,
+        spec_algorithm=runner.spec_algorithm,
+    )
+    lengths = torch.tensor(contexts)
+    batch.forward_mode = ForwardMode.DECODE
+    batch.req_pool_indices = torch.ones_like(anchors).cumsum(0)
+    batch.seq_lens = lengths.to(anchors.device)
+    batch.sampling_info = SamplingBatchInfo.from_schedule_batch(
+        batch, runner.model_config.vocab_size
+    )
+    batch.spec_info = make_next_draft_input(bonus_tokens=anchors, new_seq_lens=batch.seq_lens)
+    reach = lengths + get_spec().speculative_num_draft_tokens
+    batch.spec_info.nxt_kv_lens_cpu, batch.spec_info.nxt_kv_lens_sum = reach, int(reach.sum())
+    return batch
