@@ -12,6 +12,7 @@ SERVING_PATCHES = (
     "metrics",
     "parsers",
     "partial_text",
+    "pools",
     "prediction",
     "prompt_ids",
     "requests",

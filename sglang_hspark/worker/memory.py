@@ -11,6 +11,8 @@ from sglang_hspark.policy.tiers import MOST_ROWS
 ROWS_AT_ONCE = 256
 # Of what is free once the KV pool stands. The rest is for prefill and the drafter's graphs.
 SHARE_OF_FREE = 0.4
+# Under tensor parallelism, the most rows that a collective with a buffer of its own is built for.
+FAST_COLLECTIVE_ROWS = 512
 
 
 def logits_dtype(model: Any, dtype: torch.dtype) -> torch.dtype:
