@@ -13,7 +13,7 @@ from typing import Any
 from sglang.srt.arg_groups import speculative_hook
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 
-from hspark_patches import refusals
+from hspark_patches import backends, refusals
 from hspark_patches.flags import command_line_flags
 from hspark_patches.hooks import Hook, install
 from hspark_patches.worker import SERVING_PATCHES
@@ -55,22 +55,23 @@ def _resolve_hybrid(
     server_args._hspark_options = Options.parse(flags)
     refusals.check_flags(server_args)
     install(*SERVING_PATCHES)  # here too, so that one which fails does so before the model loads
-    declare_resolution(
-        server_args,
-        ALGORITHM,
-        speculative_algorithm="DSPARK",
-        speculative_eagle_topk=1,  # early, for SM100 to default to TensorRT-LLM's attention
-    )
+    declare_resolution(server_args, ALGORITHM, speculative_algorithm="DSPARK")
     original(server_args)
     refusals.check_resolved(server_args)
+
+
+def _resolve_model(original: Callable[[Any], None], server_args: Any) -> None:
+    """The first step at which SGLang would pick an attention backend."""
+    if asks_for_hybrid(server_args):
+        refusals.check_model(model_config_of(server_args))
+        backends.choose_for_target(server_args, original)
+    original(server_args)
 
 
 def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
     """Stock DSPARK gets a known drafter too, where it would otherwise refuse to start."""
     cfg = resolving_view(server_args)
     hybrid = asks_for_hybrid(server_args)
-    if hybrid:
-        refusals.check_model(model_config_of(server_args))
     if (
         cfg.speculative_draft_model_path is None
         and str(cfg.speculative_algorithm).upper() == "DSPARK"
@@ -80,7 +81,8 @@ def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
         _resolve_lookup_alone(original, server_args)
     else:
         if hybrid:
-            _check_drafter(server_args)
+            backends.choose_for_drafter(server_args, _checked_drafter(server_args))
+            _load_drafter_as_stored(server_args)
         original(server_args)
     if hybrid:
         gamma, chain = cfg.speculative_num_draft_tokens - 1, options_of(server_args).max_chain
@@ -111,6 +113,24 @@ def _pick_drafter(server_args: Any, hybrid: bool) -> None:
     if drafter is not None:
         logger.info("Drafting with %s.", drafter)
         declare_resolution(server_args, ALGORITHM, speculative_draft_model_path=drafter)
+        if not hybrid and drafter in KNOWN.values():
+            _load_drafter_as_stored(server_args)
+
+
+def _load_drafter_as_stored(server_args: Any) -> None:
+    """SGLang would load the drafter with the target's --quantization and --load-format, which its
+    weights may not have. It would also keep the drafter's own dtype, though the drafter uses the
+    target's embeddings, which are in float16 in most AWQ and GPTQ builds."""
+    cfg, changes = resolving_view(server_args), dict[str, Any]()
+    if cfg.speculative_draft_model_path == cfg.model_path:
+        return
+    if not cfg._speculative_draft_quantization_explicitly_set:
+        changes["speculative_draft_model_quantization"] = None
+    if cfg.speculative_draft_load_format is None and cfg.load_format in ("bitsandbytes", "gguf"):
+        changes["speculative_draft_load_format"] = "auto"
+    if cfg.dtype == "auto":
+        changes["dtype"] = str(model_config_of(server_args).dtype).removeprefix("torch.")
+    declare_resolution(server_args, ALGORITHM, **changes)
 
 
 def _resolve_lookup_alone(original: Callable[[Any], None], server_args: Any) -> None:
@@ -124,7 +144,8 @@ def _resolve_lookup_alone(original: Callable[[Any], None], server_args: Any) -> 
     declare_resolution(server_args, ALGORITHM, speculative_draft_model_path=None)
 
 
-def _check_drafter(server_args: Any) -> None:
+def _checked_drafter(server_args: Any) -> Any:
+    """The drafter's config, if it fits the model."""
     from sglang.srt.speculative.dspark_components.dspark_config import parse_dspark_draft_config
     from sglang.srt.utils.hf_transformers_utils import get_config
 
@@ -141,9 +162,11 @@ def _check_drafter(server_args: Any) -> None:
     except Exception as error:
         raise LaunchError(f"cannot read the drafter {drafter} ({error})", ANOTHER) from error
     check_fit(drafter, config.get_text_config(), dspark, target.hf_text_config)
+    return config.get_text_config()
 
 
 HOOKS = [
     Hook("srt.arg_groups.pipeline.run_resolution_pipeline", "around", _resolve),
+    Hook("srt.arg_groups.model_hook.handle_model_specific_adjustments", "around", _resolve_model),
     Hook("srt.arg_groups.speculative_hook.handle_speculative_decoding", "around", _resolve_drafter),
 ]

@@ -12,6 +12,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.kv_loc_plan import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
+from sglang_hspark.attention.choice import another_backend
 from sglang_hspark.attention.wrapper import Heads, RaggedAttention, workspace_bytes
 from sglang_hspark.errors import LaunchError
 
@@ -19,17 +20,34 @@ GATHER_PROGRAMS = 512  # that copy the KV slots, over all requests
 CHECKED = ([9000, 0, 70, 0], [5, 1, 2, 0]), ([*range(0, 6400, 100)], [1, 40, 0, 7] * 16)
 
 
-def _window_of(model: torch.nn.Module) -> int:
+def _window_of(runner: Any, heads: Heads) -> int:
     """The kernel counts a request's chunks by the layer's window, so the plan must too. The
-    runner's is one more for some models."""
-    layers = (layer for layer in model.modules() if isinstance(layer, RadixAttention))
+    runner's is one more for some models.
+
+    The backend was chosen from the model's config. Its layers may still ask for something that our
+    plans lack, which the kernel would then ignore.
+    """
+    layers = [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
     windows = {layer.sliding_window_size for layer in layers} - {-1}
-    if len(windows) > 1:
-        raise LaunchError(
-            "on FlashInfer, layers cannot have sliding windows of several sizes",
-            "pass another --attention-backend",
-        )
+    unplanned = {
+        "sliding windows of several sizes": len(windows) > 1,
+        "a sliding window that it does not declare": windows and runner.sliding_window_size is None,
+        "soft-capped attention": any(layer.logit_cap for layer in layers),
+        "several shapes of heads": any(
+            layer.tp_q_head_num > heads.query
+            or (layer.tp_k_head_num, layer.head_dim) != (heads.kv, heads.size)
+            for layer in layers
+        ),
+    }
+    if trait := next((trait for trait, present in unplanned.items() if present), None):
+        raise LaunchError(f"flashinfer cannot run a model with {trait}", _remedy(runner))
     return max(windows, default=-1)
+
+
+def _remedy(runner: Any) -> str:
+    if runner.is_draft_worker:
+        return "pass --speculative-draft-attention-backend triton"
+    return another_backend(runner.server_args)
 
 
 class RaggedFlashInferBackend(FlashInferAttnBackend):
@@ -44,9 +62,11 @@ class RaggedFlashInferBackend(FlashInferAttnBackend):
             sizes.num_qo_heads, sizes.num_kv_heads, sizes.head_dim, runner.dtype, sizes.data_type
         )
         # In the order of SGLang's wrappers: the sliding window's first, if there is one.
-        self.heads = [heads]
+        self.heads, window = [heads], _window_of(runner, heads)
         if runner.sliding_window_size is not None:
-            self.heads.insert(0, heads._replace(window=_window_of(runner.model)))
+            self.heads.insert(0, heads._replace(window=window))
+            # SGLang's other way to prefill ignores the window among the tokens of one chunk.
+            self.use_paged = True
         table = self.req_to_token_pool.req_to_token
         self._kv_slots = [table.new_zeros(table.numel()) for _ in self.heads]
         self._workspace = self.workspace_buffer

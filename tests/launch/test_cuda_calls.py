@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,7 +17,6 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.kv_index_translator import KVIndexTranslator
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from hspark_patches import refusals
 from sglang_hspark.attention import wrapper
 from sglang_hspark.attention.backend import RaggedFlashInferBackend
 from sglang_hspark.errors import LaunchError
@@ -44,7 +42,7 @@ def test_a_hook_takes_what_its_target_does():
 
 
 @pytest.fixture
-def backend(monkeypatch):
+def build(monkeypatch):
     stock = create_autospec(flashinfer.BatchPrefillWithPagedKVCacheWrapper)
     at = range(0, 9 * 256, 256)
     stock.return_value._plan_info = (33, 9, at[0], 64, *at[1:7], 0, 0, at[7], 1, 1)
@@ -63,15 +61,43 @@ def backend(monkeypatch):
 
     checked = create_autospec(FlashInferAttnBackend.__init__, side_effect=set_up)
     monkeypatch.setattr(FlashInferAttnBackend, "__init__", checked)
-    runner = SimpleNamespace(init_new_workspace=False, dtype=torch.half, sliding_window_size=17)
-    layers = (RadixAttention(8, 64, 1.0, 2, 0, sliding_window_size=size) for size in (16, -1))
-    runner.model = torch.nn.Sequential(*layers)
-    return RaggedFlashInferBackend(runner)
+
+    def build(window=17, **second):
+        """For a model of two layers, the first of which has a window."""
+        runner = SimpleNamespace(init_new_workspace=False, dtype=torch.half, is_draft_worker=True)
+        layer = {"num_heads": 8, "head_dim": 64, "scaling": 1.0, "num_kv_heads": 2, "layer_id": 0}
+        layers = RadixAttention(**layer, sliding_window_size=16), RadixAttention(**layer | second)
+        runner.model, runner.sliding_window_size = torch.nn.Sequential(*layers), window
+        return RaggedFlashInferBackend(runner)
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("trait", "words"),
+    [
+        ({"sliding_window_size": 32}, "several sizes"),
+        ({"window": None}, "does not declare"),
+        ({"logit_cap": 30.0}, "soft-capped"),
+        ({"num_heads": 16}, "shapes of heads"),
+        ({"num_kv_heads": 1}, "shapes of heads"),
+    ],
+)
+def test_a_layer_that_the_plan_would_not_fit_is_refused(build, trait, words):
+    with pytest.raises(LaunchError, match=words):
+        build(**trait)
+
+
+def test_a_prefill_keeps_the_sliding_window(build):
+    """SGLang gives the window to FlashInfer's plan only on the paged path."""
+    assert build().use_paged
+    assert "not self.use_paged" in inspect.getsource(FlashInferAttnBackend.init_forward_metadata)
 
 
 @pytest.mark.parametrize("captured", [True, False])
 @pytest.mark.parametrize("lengths", [None, [5, 2]])
-def test_a_verify_pass_is_scheduled_for_each_kind_of_layer(backend, captured, lengths):
+def test_a_verify_pass_is_scheduled_for_each_kind_of_layer(build, captured, lengths):
+    backend = build()
     layout = lengths and SimpleNamespace(verify_lens=torch.tensor(lengths).int())
     batch = SimpleNamespace(
         forward_mode=ForwardMode.TARGET_VERIFY,
@@ -133,43 +159,3 @@ def test_the_flashinfer_filters_get_what_they_take(monkeypatch, mode):
     monkeypatch.setattr(sampling, "get_exec", lambda: SimpleNamespace(kernel=kernel))
     own.min_p.zero_()
     assert sampling.support(probs, own, mode).tolist() == [[False, True, False]]
-
-
-@pytest.mark.parametrize(
-    ("card", "settings", "advice"),
-    [
-        ("sm80", {"backend": "flashinfer"}, None),
-        ("sm90", {"backend": "fa3"}, None),
-        ("sm100", {"backend": "trtllm_mha"}, None),
-        ("sm120", {"backend": "flashinfer"}, None),
-        ("sm80", {"backend": "triton"}, "--attention-backend flashinfer"),
-        ("sm90", {"backend": "flashinfer", "mla": True}, "--attention-backend fa3"),
-        ("sm80", {"backend": "flashinfer", "mla": True}, "latent attention"),
-        ("sm100", {"backend": "trtllm_mla", "mla": True}, "max-chain 15"),
-        ("sm100", {"backend": "trtllm_mla", "mla": True, "width": 16}, None),
-        ("sm120", {"backend": "flashinfer", "kv": "nvfp4"}, "--kv-cache-dtype nvfp4"),
-        ("sm80", {"backend": "flashinfer", "seeds": True}, "deterministic.*backend fa3"),
-        ("sm90", {"backend": "fa3", "seeds": True}, None),
-        ("sm90", {"backend": "fa3", "graphs": "breakable"}, "--cuda-graph-backend-decode full"),
-    ],
-)
-def test_each_card_takes_its_default_attention_and_names_what_it_cannot(
-    monkeypatch, card, settings, advice
-):
-    cfg = SimpleNamespace(
-        device="cuda",
-        cuda_graph_config=SimpleNamespace(
-            decode=SimpleNamespace(backend=settings.get("graphs", "full"))
-        ),
-        speculative_attention_mode="prefill",
-        speculative_num_draft_tokens=settings.get("width", 256),
-        kv_cache_dtype=settings.get("kv", "auto"),
-        enable_deterministic_inference="seeds" in settings,
-    )
-    platform = SimpleNamespace(**{f"is_sm{n}": card == f"sm{n}" for n in (90, 100, 120)})
-    monkeypatch.setattr(refusals, "resolving_view", lambda _: cfg)
-    monkeypatch.setattr(refusals, "get_platform", lambda: platform)
-    monkeypatch.setattr(refusals, "attention_backends_of", lambda _: [settings["backend"]] * 2)
-    monkeypatch.setattr(refusals, "use_mla_backend", lambda _: settings.get("mla", False))
-    with pytest.raises(LaunchError, match=advice) if advice else nullcontext():
-        refusals.check_resolved(None)

@@ -5,9 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs, prepare_server_args
+from transformers import AutoConfig
 
 from sglang_hspark.drafters import KNOWN, known_drafter
 from sglang_hspark.errors import LaunchError
@@ -80,11 +83,41 @@ def test_the_small_drafter_is_picked_for_its_model(launch, algorithm):
         ("models/qwen3-8b/", "deepseek-ai/dspark_qwen3_8b_block7"),
         ("hub/models--Qwen--Qwen3-14B/snapshots/0f3", "deepseek-ai/dspark_qwen3_14b_block7"),
         (SMOL, KNOWN[SMOL]),
+        ("Qwen/Qwen3-4B-FP8", KNOWN["Qwen/Qwen3-4B"]),
+        ("models/Qwen3-8B-AWQ", KNOWN["Qwen/Qwen3-8B"]),
+        ("someone/Qwen3-14B-GPTQ-Int4", KNOWN["Qwen/Qwen3-14B"]),
+        ("hub/models--someone--Qwen3-8B-quantized.w4a16/snapshots/0f3", KNOWN["Qwen/Qwen3-8B"]),
+        ("someone/Qwen3-8B-FP8-dynamic", KNOWN["Qwen/Qwen3-8B"]),
         ("Qwen/Qwen3-4B-Base", None),
+        ("Qwen/Qwen3-4B-Instruct-2507-FP8", None),
+        ("hub/models--Qwen--Qwen3-4B-Thinking-2507/snapshots/0f3", None),
+        ("someone/Qwen3-8B-FP8-tuned", None),
+        ("someone/Tuned-Qwen3-8B-AWQ", None),
     ],
 )
 def test_known_drafters(model, drafter):
     assert known_drafter(model) == drafter
+
+
+@pytest.mark.parametrize("algorithm", ["HYBRID_SPARK", "DSPARK"])
+def test_a_quantised_build_gets_its_drafter_unquantised(launch, tmp_path, algorithm):
+    model = tmp_path / "SmolLM2-135M-Instruct-AWQ"
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}
+    AutoConfig.from_pretrained(SMOL, dtype="float16").save_pretrained(tmp_path / "stored")
+    changed(tmp_path / "stored", model, quantization_config=awq)
+    args = launch("--quantization", "awq", model=model, drafter=None, algorithm=algorithm)
+    assert resolving_view(args).speculative_draft_model_path == KNOWN[SMOL]
+    drafter = ModelConfig.from_server_args(args, model_path=KNOWN[SMOL], is_draft_model=True)
+    assert (drafter.quantization, drafter.dtype) == (None, torch.float16)
+
+
+def test_the_drafter_is_quantised_only_by_its_own_flag(launch):
+    flags = "--quantization", "fp8", "--load-format", "bitsandbytes"
+    cfg = resolving_view(launch(*flags))
+    assert cfg.speculative_draft_model_quantization is None
+    assert cfg.speculative_draft_load_format == "auto"
+    cfg = resolving_view(launch("--speculative-draft-model-quantization", "fp8"))
+    assert cfg.speculative_draft_model_quantization == "fp8"
 
 
 def test_a_drafter_inside_the_models_folder_is_picked(launch, tiny, tmp_path):
