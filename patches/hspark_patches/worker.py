@@ -19,6 +19,7 @@ SERVING_PATCHES = (
     "reserve",
     "resumption",
     "seeds",
+    "self_check",
     "stops",
 )
 

@@ -22,16 +22,24 @@ FEW_SLOTS = 8  # to skip so few rows would take a dense layer longer than to com
 
 @lru_cache(maxsize=1)  # the layers of a pass share them
 def _masks(
-    lengths: tuple[tuple[int, int], ...], group: int, causal: bool, window: int, dtype: torch.dtype
+    lengths: tuple[tuple[int, int], ...],
+    group: int,
+    causal: bool,
+    window: int,
+    chunk: int,
+    dtype: torch.dtype,
 ) -> list[Tensor | None]:
     """For each request's tokens before this pass and rows in it, with a `group` of heads a row."""
 
     def mask_of(before: int, count: int) -> Tensor | None:
-        if window < 0 and not (causal and count > 1):
+        if window < 0 and not chunk and not (causal and count > 1):
             return None
         mask = torch.full((count, before + count), -torch.inf, dtype=dtype)
         ahead = mask.triu(before + 1) if causal else torch.zeros_like(mask)
         mask = ahead + mask.tril(before - window - 1) if window >= 0 else ahead
+        if chunk:
+            chunks = torch.arange(before + count) // chunk
+            mask.masked_fill_(chunks < chunks[before:, None], -torch.inf)
         return mask.repeat_interleave(group, dim=0)
 
     return [mask_of(*own) for own in lengths]
@@ -47,11 +55,13 @@ def attend(
     scale: float,
     causal: bool,
     window: int,
+    chunk: int = 0,
 ) -> Tensor:
     """`queries` [rows, heads, size] against the pools' `keys` and `values` [slot, kv heads, size].
 
     `requests` [batch, 3] has each one's row in `slots`, its tokens before this pass and its rows
     in it. Rows past the last request's are padding. A `window` of -1 sees all earlier tokens.
+    With a `chunk` size, a row sees only its own chunk of the positions.
     """
     (rows, heads, _), kv_heads, dtype = queries.shape, keys.shape[1], queries.dtype
     batch, group = requests.tolist(), heads // kv_heads
@@ -60,7 +70,7 @@ def attend(
     grouped = queries.unflatten(1, (kv_heads, group)).transpose(0, 1).flatten(1, 2)[None]
     sizes = [group * count for _, count in lengths]
     *own_queries, padding = grouped.split([*sizes, rows * group - sum(sizes)], dim=2)
-    seen, masks = [], _masks(lengths, group, causal, window, dtype)
+    seen, masks = [], _masks(lengths, group, causal, window, chunk, dtype)
     for (row, before, count), q, mask in zip(batch, own_queries, masks, strict=True):
         if count:
             own = slots[row, : before + count]
@@ -79,6 +89,7 @@ class CpuAttention(AttentionBackend):
     def __init__(self, runner: Any) -> None:
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
+        self._chunk = runner.attention_chunk_size or 0
         # For the dense layers of a pass that may end in empty rows: all its rows, and those before.
         self.filling: tuple[int, Tensor] | None = None
 
@@ -126,6 +137,7 @@ class CpuAttention(AttentionBackend):
             layer.scaling,
             layer.attn_type != AttentionType.ENCODER_ONLY,
             layer.sliding_window_size,
+            self._chunk * layer.use_irope,
         ).flatten(1)
 
     forward_decode = forward_extend

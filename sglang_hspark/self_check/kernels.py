@@ -1,5 +1,5 @@
-"""A few seconds at start-up on a GPU, to compare our device code with what it must equal: each
-kernel with its twin, and our attention plan with FlashInfer's. No SGLang."""
+"""Compares our device code with what it must equal: each kernel with its twin, and our attention
+plan with FlashInfer's. No SGLang."""
 
 from collections.abc import Sequence
 from functools import partial

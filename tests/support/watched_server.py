@@ -1,7 +1,8 @@
 """`sglang.launch_server`, with each HYBRID_SPARK decode step written to WATCH/steps.jsonl.
 
 While a file WATCH/plant exists, its text is evaluated in the middle of every step.
-FAULT names a fault of `faults` to plant. WATCH_READS=0 saves the time of looking for host reads.
+FAULT names a function of `faults` or `step_faults`, which plants some.
+WATCH_READS=0 saves the time of looking for host reads.
 WHOLE_CHAINS=1 gives every step room for all its chains.
 """
 
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import faults
 import stand_ins
+import step_faults
 import torch
 import triton
 from host_reads import HostReads
@@ -95,7 +97,7 @@ def order_penalties(result, orchestrator, *args, **kwargs):
 if torch.cuda.device_count():
     stand_ins.install_where_missing()
 if fault := os.environ.get("FAULT"):
-    getattr(faults, fault)()
+    (vars(faults) | vars(step_faults))[fault]()
 
 
 if os.environ.get("WHOLE_CHAINS") == "1":
