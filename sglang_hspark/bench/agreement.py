@@ -3,10 +3,11 @@
 from itertools import zip_longest
 from typing import Any
 
+import msgspec
+
 from sglang_hspark.bench.results import Difference
 from sglang_hspark.bench.workloads import Answer, Job
 from sglang_hspark.cli.server import Server
-from sglang_hspark.replay.requests import Place
 
 # The widest logprob gap that is a near tie. A leading logit often lies between 16 and 64, where
 # bfloat16 steps by 1/8 or 1/4, and two ways to add up a layer can be a couple of steps apart.
@@ -14,20 +15,22 @@ NEAR_TIE = 0.5
 NEAR_TIE_IN_FLOAT32 = 1e-3
 
 
-class Agreement:
+def near_tie_in(dtype: str) -> float:
+    return NEAR_TIE_IN_FLOAT32 if dtype in ("float32", "float") else NEAR_TIE
+
+
+class Agreement(msgspec.Struct):
     """Holds each request's first answer, from whichever column gave it, for all later ones."""
 
-    def __init__(self) -> None:
-        self._first: dict[Place, Answer] = {}
-        self._near_tie = NEAR_TIE_IN_FLOAT32
+    first: dict[str, Answer] = {}  # by the request's place
+    near_tie: float = NEAR_TIE_IN_FLOAT32
 
     def allow_for(self, dtype: str) -> None:
         """The rounding of every server so far may be in a comparison."""
-        if dtype not in ("float32", "float"):
-            self._near_tie = NEAR_TIE
+        self.near_tie = max(self.near_tie, near_tie_in(dtype))
 
     def check(self, server: Server, job: Job, answer: Answer) -> Difference | None:
-        first, ids = self._first.setdefault(job.place, answer), answer.ids
+        first, ids = self.first.setdefault(str(job.place), answer), answer.ids
         # A step's ids may run on past a stop string, though the text does not.
         pairs: Any = zip if first.at_stop and answer.at_stop else zip_longest
         for position, (expected, got) in enumerate(pairs(first.ids, ids)):
@@ -35,7 +38,7 @@ class Agreement:
                 gap = None
                 if expected is not None and got is not None:
                     gap = _gap(server, job.prompt_ids + ids[:position], [expected, got])
-                near_tie = gap is not None and gap <= self._near_tie
+                near_tie = gap is not None and gap <= self.near_tie
                 return Difference(str(job.place), position, expected, got, gap, near_tie)
         return None
 

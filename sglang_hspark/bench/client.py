@@ -88,4 +88,5 @@ def _answer(output: Any) -> Answer:
     # The client's clock starts at the first text, which an answer that only stops never has.
     first_token = output.ttft or output.latency
     at_stop = isinstance(info["finish_reason"].get("matched"), str)
-    return Answer(output.output_ids, steps, first_token, output.latency, at_stop)
+    cached = info.get("cached_tokens", 0)
+    return Answer(output.output_ids, steps, first_token, output.latency, at_stop, cached)

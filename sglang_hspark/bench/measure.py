@@ -40,7 +40,7 @@ def measure(
     for workload, concurrency in cells:
         jobs = [job.capped(WARM_UP_TOKENS) for job in workload.run_at(concurrency)[:concurrency]]
         send_all(server.url, plan.headers, jobs, concurrency, lambda: None)
-    _flush(server)
+    flush(server)
     yield None
 
     runs: dict[tuple[str, int], list[Run]] = defaultdict(list)
@@ -54,13 +54,13 @@ def measure(
                 yield None
             more, took = send_all(server.url, plan.headers, leg, concurrency, done)
             answers, seconds = answers + more, seconds + took
-        _flush(server)  # before the check too: a faulty server's cache would excuse its tokens
+        flush(server)  # before the check too: a faulty server's cache would excuse its tokens
         differences = []
         for job, answer in zip(jobs, answers, strict=True):
             if plan.agreement and (found := plan.agreement.check(server, job, answer)):
                 differences.append(found)
         if differences:
-            _flush(server)
+            flush(server)
         runs[workload.name, concurrency].append(_run(answers, seconds, differences))
         yield Cell.of(
             runs[workload.name, concurrency],
@@ -72,7 +72,7 @@ def measure(
         )
 
 
-def _flush(server: Server) -> None:
+def flush(server: Server) -> None:
     """Empties the prefix cache, and NGRAM's corpus with it."""
     server.post(f"/flush_cache?timeout={PATIENCE}")
 

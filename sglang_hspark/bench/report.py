@@ -14,13 +14,18 @@ FAULTS_SHOWN = 5
 
 
 def markdown(results: Results) -> str:
-    """As easily read in a terminal as pasted. Nothing is cut to fit a width."""
+    """As easily read in a terminal as pasted."""
+    groups = results.by_workload().items()
+    tables = [part for name, cells in groups for part in (f"{name}:", _table(cells))]
+    return plain_text(_title(results), "", *tables, *_notes(results))
+
+
+def plain_text(*parts: str | Table) -> str:
+    """Each starts on a new line. Nothing is cut to fit a width."""
     console = Console(width=10_000, markup=False, emoji=False, color_system=None)
     with console.capture() as capture:
-        console.print(_title(results), end="\n\n")
-        for name, cells in results.by_workload().items():
-            console.print(f"{name}:", _table(cells))
-        console.print(*_notes(results), sep="\n")
+        for part in parts:
+            console.print(part)
     return "\n".join(line.rstrip() for line in capture.get().splitlines()).rstrip()
 
 

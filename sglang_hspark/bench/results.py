@@ -1,5 +1,6 @@
 """What a benchmark has measured so far. It is the JSON file, field for field."""
 
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -87,7 +88,18 @@ class Results(msgspec.Struct, kw_only=True):
         return {name: [cell for cell in self.cells if cell.workload == name] for name in names}
 
     def encode(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+        return _encode(self)
+
+
+def _encode(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def save(path: Path, value: object) -> None:
+    """As JSON, and whole or not at all, whenever the process is stopped."""
+    draft = path.with_suffix(".part")
+    draft.write_bytes(_encode(value))
+    draft.replace(path)
 
 
 def middle(values: list[float]) -> float | None:

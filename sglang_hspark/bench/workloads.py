@@ -29,6 +29,7 @@ class Answer(NamedTuple):
     first_token: float  # seconds
     last_token: float
     at_stop: bool  # it ended at a stop string
+    cached_tokens: int = 0  # of its prompt
 
 
 class Workload(NamedTuple):

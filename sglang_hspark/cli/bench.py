@@ -17,8 +17,9 @@ from rich.progress import Progress
 
 from sglang_hspark.bench import columns, report
 from sglang_hspark.bench.agreement import Agreement
+from sglang_hspark.bench.appended import Appended
 from sglang_hspark.bench.columns import Column
-from sglang_hspark.bench.results import Results
+from sglang_hspark.bench.results import Results, save
 from sglang_hspark.bench.workloads import SAMPLES, Workload, jobs_of, names_of
 from sglang_hspark.cli.arguments.bench import COLUMNS, CONCURRENCIES, FILE_REQUESTS, SAMPLE_REQUESTS
 from sglang_hspark.cli.common import (
@@ -37,7 +38,7 @@ from sglang_hspark.replay.requests import read_requests
 if TYPE_CHECKING:
     from sglang_hspark.bench.measure import Plan
 
-JSON, TABLE, PLOT = "results.json", "results.md", "speed.png"
+JSON, TABLE, PLOT, APPENDED = "results.json", "results.md", "speed.png", "appended.json"
 RUNNING = 48  # requests; SGLang's default limit under speculation, which all columns get
 
 
@@ -53,10 +54,6 @@ def run(args: Namespace) -> None:
         common += ["--sleep-on-idle"] * args.side_by_side  # else a scheduler spins as it waits
         chosen = [one._replace(flags=common + (one.flags or [])) for one in chosen]
 
-    from sglang_hspark.bench.measure import Plan  # only once the input is known to be good
-
-    agreement = None if args.temperature else Agreement()
-    plan = Plan(workloads, list(least), args.repeats, headers, agreement)
     results = Results(
         model=model,
         hardware="servers that were already running" if args.base_url else hardware(),
@@ -65,12 +62,18 @@ def run(args: Namespace) -> None:
         servers={column.name: column.url or column.flags for column in chosen},
         side_by_side=args.side_by_side,
     )
+    earlier = Appended.open(folder / APPENDED, results, workloads) if args.append else None
+
+    from sglang_hspark.bench.measure import Plan  # only once the input is known to be good
+
+    agreement = None if args.temperature else earlier.agreement if earlier else Agreement()
+    plan = Plan(workloads, list(least), args.repeats, headers, agreement)
     try:
         with progress_bar() as bar:
             _take_turns(chosen, plan, results, folder, bar)
         results.complete = True
     finally:
-        _finish(results, folder, args.json)
+        _finish(earlier.add(results, folder / APPENDED) if earlier else results, folder, args.json)
     if not results.cells or results.failed:
         raise ServerError(f"not every server could be timed; the logs are in {folder}")
     if faulty := {cell.column: None for cell in results.cells if cell.outputs == "differ"}:
@@ -127,12 +130,14 @@ def _workloads(args: Namespace, model: str, least: dict[int, int | None]) -> lis
 
 
 def _folder(args: Namespace) -> Path:
+    if args.append and not args.output:
+        raise InputError("--append needs --output, the folder that the runs share")
     folder = args.output or Path(time.strftime("hspark-bench-%Y%m%d-%H%M%S"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder} ({error.strerror})") from error
-    for name in (JSON, TABLE, PLOT):
+    for name in (JSON, TABLE, PLOT, APPENDED):
         check_output(folder / name, *(args.requests or []))
     return folder
 
@@ -174,7 +179,7 @@ def _turns(
             for cell in measure(server, column.name, plan, progress):
                 if cell:
                     results.keep(cell)
-                    _save(results, log.with_name(JSON))
+                    save(log.with_name(JSON), results)
                 yield
         except ServerError as error:
             if column.name == columns.PLAIN and not results.cells:
@@ -192,17 +197,10 @@ def _server_of(column: Column, log: Path) -> Iterator[Server]:
             yield one
 
 
-def _save(results: Results, path: Path) -> None:
-    """Whole or not at all, whenever the command is stopped."""
-    draft = path.with_suffix(".part")
-    draft.write_bytes(results.encode())
-    draft.replace(path)
-
-
 def _finish(results: Results, folder: Path, as_json: bool) -> None:
     if not (results.cells or results.complete):
         return
-    _save(results, folder / JSON)
+    save(folder / JSON, results)
     table = report.markdown(results)
     (folder / TABLE).write_text(table + "\n", encoding="utf-8")
     print(results.encode().decode().rstrip() if as_json else table, flush=True)

@@ -105,10 +105,10 @@ def _running(
                 time.sleep(0.25)
             yield server
         finally:
-            _kill_tree(process)
+            kill_tree(process)
 
 
-def cause_of(error: ServerError) -> str:
+def cause_of(error: Exception) -> str:
     """One line. After a traceback, a server's last words are only that it is shutting down."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     causes = [
@@ -117,7 +117,7 @@ def cause_of(error: ServerError) -> str:
     return (causes or lines)[-1]
 
 
-def _kill_tree(process: psutil.Popen) -> None:
+def kill_tree(process: psutil.Popen) -> None:
     with suppress(psutil.NoSuchProcess):
         for member in [process, *process.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):

@@ -286,3 +286,13 @@ def test_a_name_stays_text_in_the_table_and_the_picture(tmp_path):
     with rc_context({"svg.fonttype": "none"}):
         report.plot(results_of(name), tmp_path / "speed.svg")
     assert (tmp_path / "speed.svg").read_text().count(f">{name}<") == 2
+
+
+def test_appended_columns_are_compared_with_those_of_earlier_runs(bench):
+    assert bench(*BRIEF, "--append", "--columns", "plain").status is None
+    outcome = bench(*BRIEF, "--append", "--columns", "ours=hspark --swerve 30")
+    assert outcome.cells("column", "outputs") == [("plain", "same"), ("ours", "differ")]
+    assert "differ by more than a near tie" in outcome.status
+    outcome = bench(*BRIEF, "--append", "--columns", "ours=hspark")
+    assert outcome.cells("column", "outputs") == [("plain", "same"), ("ours", "same")]
+    assert "other requests" in bench(*BRIEF, "--append", "--max-tokens", 3).status

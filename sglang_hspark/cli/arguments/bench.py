@@ -82,5 +82,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="for the JSON, table, plot and logs (default: hspark-bench-DATE-TIME)",
     )
+    parser.add_argument(
+        "--append",
+        action="store_true",
+        help="add these columns to those that earlier runs with --append left in the --output",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.set_defaults(server_flags=[])
