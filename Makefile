@@ -4,18 +4,24 @@ BIN := .venv/bin
 # Without cached bytecode, every server process takes twice as long to import SGLang.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full soak lint test-gpu bench-gpu gpu-bundle
+.PHONY: demo test test-full soak lint test-gpu bench-gpu gpu-report gpu-bundle
 
-# In an unpacked bundle, the host's own Python runs from `site`.
-ifneq ($(wildcard site),)
+# In a bundle, the host's own Python runs on the packages, the model and the traces that came along.
+ifneq ($(wildcard packed),)
 GPU_PYTHON := $(PYTHON)
+TRACES ?= traces
 export PYTHONPATH := $(CURDIR)/site:$(CURDIR):$(CURDIR)/kernels:$(CURDIR)/patches
+export HF_HUB_CACHE := $(CURDIR)/hub
+export HF_HUB_OFFLINE := 1
 # One kernel fewer for FlashInfer to compile.
 export SGLANG_FLASHINFER_USE_PAGED := 1
-BENCH_FLAGS := --attention-backend flashinfer
+test-gpu gpu-report: | site
+site:
+	$(PYTHON) tools/gpu_unpack.py
 else
 GPU_PYTHON := $(BIN)/python
-test-gpu bench-gpu: .venv/installed
+TRACES ?= examples/traces.jsonl.gz
+test-gpu gpu-report: .venv/installed
 endif
 
 demo: .venv/installed
@@ -33,12 +39,14 @@ soak: .venv/installed
 test-gpu:
 	$(GPU_PYTHON) -m pytest -rs -m "not slow" tests/kernels tests/gpu $(FLAGS)
 
+gpu-report:
+	$(GPU_PYTHON) -m benchmarks.gpu_report --traces "$(TRACES)" $(FLAGS)
+
 bench-gpu:
-	$(GPU_PYTHON) benchmarks/gpu_selection.py
-	$(GPU_PYTHON) benchmarks/gpu_step.py $(BENCH_FLAGS) $(FLAGS)
+	$(MAKE) gpu-report FLAGS="--jobs compile selection qwen-hspark qwen-stock $(FLAGS)"
 
 gpu-bundle: .venv/installed
-	$(BIN)/python tools/gpu_bundle.py dist/gpu-bundle.tar.xz
+	$(BIN)/python -m tools.gpu_bundle dist --traces "$(TRACES)" $(FLAGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

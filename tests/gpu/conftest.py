@@ -8,3 +8,7 @@ import torch
 def gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group: tests that run in the same process")

@@ -19,10 +19,10 @@ TOKENS = 300
 SMALL = "--max-total-tokens", 30000, "--chunked-prefill-size", 128, "--mem-fraction-static", 0.5
 FLASHINFER = "--attention-backend", "flashinfer"
 SETTINGS = {
-    "graphs": FLASHINFER,
+    "default": (),
     "eager": (*FLASHINFER, "--disable-cuda-graph"),
     "pages, timed curve": (*FLASHINFER, "--page-size", 16),
-    "default attention": ("--max-running-requests", 12),
+    "fa3": ("--attention-backend", "fa3", "--max-running-requests", 12),
 }
 
 pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
@@ -35,8 +35,14 @@ def plain(tiny, tmp_path_factory, reference, prompts):
         return [server.generate(reference.encode(p), TOKENS)["output_ids"] for p in prompts]
 
 
-@pytest.fixture(scope="module", params=SETTINGS)
+# When the tests run in several processes, each setting's server is started in only one of them.
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SETTINGS],
+)
 def server(request, tiny, tmp_path_factory):
+    if request.param == "fa3" and torch.cuda.get_device_capability()[0] > 9:
+        pytest.skip("fa3 does not run on this card")
     curve = None if "timed" in request.param else CHEAP_ROWS
     folder, flags = tmp_path_factory.mktemp("server"), (*SMALL, *SETTINGS[request.param])
     with live_tiny(folder, tiny, *flags, curve=curve, graphs=request.param != "eager") as server:

@@ -1,5 +1,5 @@
-"""Plain torch for the two prebuilt kernels that SGLang's defaults need on Hopper, and that a
-bundle lacks. With them its own FlashAttention backend and prefill graphs run beside our graphs."""
+"""Plain torch for FlashAttention's prebuilt kernel, which a bundle lacks. With it, SGLang's own
+`fa3` backend runs beside our graphs. It is for tests alone, so that no benchmark can time it."""
 
 import sys
 from types import SimpleNamespace
@@ -24,19 +24,10 @@ def flash_attn_with_kvcache(q, k_cache, v_cache, *args, **options):
     return out if options.get("out") is None else options["out"].copy_(out)
 
 
-def weak_ref_tensor(tensor):
-    storage = tensor.untyped_storage()
-    raw = torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), tensor.device, storage.nbytes()
-    )
-    return tensor.new_empty(0).set_(raw, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
 def install_where_missing():
     import sgl_kernel
 
     if sgl_kernel.common_ops is None:
-        sgl_kernel.weak_ref_tensor = weak_ref_tensor
         sys.modules["sgl_kernel.flash_attn"] = SimpleNamespace(
             flash_attn_with_kvcache=flash_attn_with_kvcache,
             flash_attn_varlen_func=None,

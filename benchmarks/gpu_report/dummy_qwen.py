@@ -21,29 +21,31 @@ TARGET = {
     "max_position_embeddings": 40960,
     "tie_word_embeddings": False,  # tied random weights would repeat one token
 }
-DRAFTER = TARGET | {
-    "architectures": ["Qwen3DSparkModel"],
-    "num_hidden_layers": 5,
-    "block_size": 7,
-    "mask_token_id": 151669,
-    "target_layer_ids": [1, 9, 17, 25, 33],
-    "num_target_layers": 36,
-    "markov_rank": 256,
-    "markov_head_type": "vanilla",
-    "enable_confidence_head": True,
-    "confidence_head_with_markov": True,
-}
 
 
-def launch_flags(folder: Path, requests: int, tokens_each: int) -> list[str]:
-    for name, config in {"target": TARGET, "drafter": DRAFTER}.items():
+def write_models(folder: Path, changes: dict[str, Any]) -> list[str]:
+    """The flags that serve them. `changes` are to the target's shape, which the drafter follows."""
+    target = TARGET | changes
+    layers = target["num_hidden_layers"]
+    tapped = list(range(1, layers, 8))
+    drafter = target | {
+        "architectures": ["Qwen3DSparkModel"],
+        "num_hidden_layers": len(tapped),
+        "block_size": 7,
+        "mask_token_id": target["vocab_size"] - 1,
+        "target_layer_ids": tapped,
+        "num_target_layers": layers,
+        "markov_rank": min(256, target["hidden_size"]),
+        "markov_head_type": "vanilla",
+        "enable_confidence_head": True,
+        "confidence_head_with_markov": True,
+    }
+    for name, config in {"target": target, "drafter": drafter}.items():
         (folder / name).mkdir(exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(config))
     return [
         *("--model-path", str(folder / "target"), "--load-format", "dummy"),
-        *("--speculative-draft-model-path", str(folder / "drafter"), "--skip-tokenizer-init"),
-        *("--max-running-requests", str(requests), "--cuda-graph-backend-prefill", "disabled"),
-        *("--max-total-tokens", str(requests * tokens_each)),
+        *("--speculative-draft-model-path", str(folder / "drafter")),
     ]
 
 

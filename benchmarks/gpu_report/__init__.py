@@ -1,0 +1,1 @@
+"""`make gpu-report`. docs/gpu-report.md says what it measures, and how to add a job."""

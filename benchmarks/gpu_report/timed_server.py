@@ -1,0 +1,80 @@
+"""The server of the jobs on traces: scripted, and with a timeline of each run.
+
+A run starts when its batch size is set, on /set_internal_state, and ends when the cache is
+flushed. Its split, and the cost curve as it then stands, are written to the job's folder.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+from benchmarks.gpu_report import script
+from benchmarks.gpu_report.gated_server import FOLDER, SCHEDULER, launch
+from benchmarks.gpu_report.timeline import DRAFTER, KERNELS, PREFILL, TARGET, Timeline
+from hspark_patches.hooks import install
+from sglang_hspark.bench.results import save
+
+IS_OURS = os.environ["DECODING"] != "stock"
+# The passes within a decode step. What is left of the step is the decoding's own kernels.
+PASSES = {
+    script.PROPOSE: DRAFTER,
+    "sglang.srt.managers.tp_worker.TpModelWorker.forward_batch_generation": TARGET,
+    "torch.cuda.CUDAGraph.replay": None,
+}
+timeline: Timeline | None = None
+
+
+@plugin_hook(f"{SCHEDULER}.set_internal_state", HookType.AFTER)
+def start_run(result: Any, scheduler: Any, request: Any) -> None:
+    """As in replay, the policy starts with nothing learned of the text."""
+    global timeline
+    scheduler.device_module.synchronize()
+    script.start(scheduler.device)
+    if IS_OURS:
+        scheduler.draft_worker.policy.reset()
+    scheduler.device_module.synchronize()
+    timeline = Timeline(scheduler.forward_stream)
+
+
+@plugin_hook(f"{SCHEDULER}.flush_cache", HookType.AFTER)
+def end_run(flushed: bool, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    global timeline
+    if flushed and timeline:
+        scheduler.device_module.synchronize()
+        save(FOLDER / "split.json", timeline.split())
+        if IS_OURS:
+            save(FOLDER / "curve.json", scheduler.draft_worker.policy.curve)
+        timeline = None
+
+
+@plugin_hook(f"{SCHEDULER}.run_batch", HookType.AROUND)
+def time_batch(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any) -> Any:
+    if not timeline:
+        return original(scheduler, batch, *args)
+    if decodes := batch.forward_mode.is_decode():
+        timeline.batches.append(len(batch.reqs))
+    with timeline.running(KERNELS if decodes else PREFILL):
+        return original(scheduler, batch, *args)
+
+
+def time_pass(part: str | None, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not timeline:
+        return original(*args, **kwargs)
+    with timeline.running(part if part and timeline.part == KERNELS else timeline.part):
+        return original(*args, **kwargs)
+
+
+for target, part in PASSES.items():
+    plugin_hook(target, HookType.AROUND)(partial(time_pass, part))
+script.install(IS_OURS)
+if not IS_OURS and torch.cuda.device_count():
+    # On SGLang's own FlashInfer backend, DSPARK waits for the device in every step, which it
+    # would not on its default. Ours spares it that.
+    install("attention")
+
+if __name__ == "__main__":
+    launch()

@@ -1,0 +1,3 @@
+"""SGLang's benchmark client imports this data set, which needs the `datasets` package."""
+
+MMMUDataset = None
