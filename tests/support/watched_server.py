@@ -103,11 +103,10 @@ if fault := os.environ.get("FAULT"):
 if os.environ.get("WHOLE_CHAINS") == "1":
 
     @plugin_hook("sglang_hspark.policy.policy.Policy.plan", HookType.AROUND)
-    def plan_the_widest_tier(original, policy, rows):
+    def plan_the_widest_tier(original, policy, rows, tier=None):
         """A forecast tier cuts chains by which requests happened to arrive together."""
-        return original(
-            policy, rows, min(len(rows) * (policy.shape.chain + 1), policy.shape.row_cap)
-        )
+        widest = min(len(rows) * (policy.shape.chain + 1), policy.shape.row_cap)
+        return original(policy, rows, tier or widest)
 
 
 if triton.knobs.runtime.interpret:
