@@ -38,6 +38,7 @@ def main(args: argparse.Namespace) -> None:
     for name in args.again:
         shutil.rmtree(work / name, ignore_errors=True)
         state.outcomes.pop(name, None)
+        state.turns.pop(name, None)
     save(work / "state.json", state)
 
     command = [sys.executable, "-m", f"{__package__}.jobs"]
@@ -67,7 +68,7 @@ def main(args: argparse.Namespace) -> None:
         print(f"Not finished: {', '.join(left)}. Run the command again{spent}.")
     else:
         print(f"Finished. The report is {args.output / 'report.md'}.")
-    if failed := [name for name, outcome in outcomes.items() if outcome.error]:
+    if failed := [name for name, error in outcomes.items() if error]:
         sys.exit(f"These jobs failed: {' '.join(failed)}. --again runs a job once more.")
 
 

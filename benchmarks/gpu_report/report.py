@@ -114,15 +114,14 @@ def _flags(launch: Launch, work: Path) -> str:
 
 def _jobs(sizes: Sizes, state: State, launches: dict[str, Launch]) -> Iterator[list[str]]:
     for name in JOBS:
-        outcome, launch = state.outcomes.get(name), launches.get(name)
-        if outcome:
-            words = f"FAILED: {outcome.error}" if outcome.error else "done"
+        if name in state.outcomes:
+            words = f"FAILED: {error}" if (error := state.outcomes[name]) else "done"
         else:
             words = f"left out: {sizes.absent[name]}" if name in sizes.absent else "not finished"
-        row = [name, words, _number(outcome and outcome.seconds, ".0f")]
-        if launch:
+        row = [name, words, _number(state.turns.get(name), ".0f")]
+        if launch := launches.get(name):
             row += (
-                launch.attention,
+                str(launch.attention),
                 f"{launch.seconds:.0f}",
                 _number(launch.self_check_seconds, ".1f"),
             )

@@ -39,7 +39,7 @@ class Context(NamedTuple):
 
 class Launch(msgspec.Struct):
     flags: list[str]
-    attention: str
+    attention: str | None
     rows: int | None  # that a request may verify in a step
     seconds: float  # from its turn until it answered
     self_check_seconds: float | None

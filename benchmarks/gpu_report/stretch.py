@@ -20,7 +20,8 @@ from sglang_hspark.cli.server import kill_tree
 
 Stored = TypeVar("Stored")
 
-PATIENCE = 3  # times its estimate, after which a job counts as hung
+# A job counts as hung after twice its estimate, and so many seconds more for a first compile.
+GRACE = 90
 IMPORT_SECONDS = 180  # the longest that the others wait for a job to import
 POLL = 0.05  # seconds
 
@@ -61,21 +62,17 @@ class Task(NamedTuple):
     timed: bool = True  # so it starts only when no other job is still importing
 
 
-class Outcome(msgspec.Struct):
-    seconds: float  # of its turn
-    error: str | None = None
-
-
 class State(msgspec.Struct):
     seconds: float = 0  # of all stretches
     stretches: int = 0
-    outcomes: dict[str, Outcome] = {}  # of the jobs that have ended; the others are run again
+    turns: dict[str, float] = {}  # the seconds that each job has had the card
+    # Of each job that has ended, its error if it failed. The others are run again.
+    outcomes: dict[str, str | None] = {}
 
 
 class _Running:
     def __init__(self, task: Task, work: Path) -> None:
-        self.task, self.turn, self.seconds = task, Turn(work / task.name), 0.0
-        self.was_stopped = False
+        self.task, self.turn, self.was_stopped = task, Turn(work / task.name), False
         self.turn.folder.mkdir(exist_ok=True)
         self.turn.clear()
         with (self.turn.folder / "job.log").open("a") as log:
@@ -90,11 +87,11 @@ class _Running:
     def has_imported(self) -> bool:
         return self.is_off_the_card() or self.turn.has("waiting")
 
-    def outcome(self) -> Outcome:
+    def error(self) -> str | None:
         if not (status := self.process.returncode):
-            return Outcome(self.seconds)
+            return None
         said = (self.turn.folder / "job.log").read_text(errors="replace").strip().splitlines()
-        return Outcome(self.seconds, said[-1] if said and status > 0 else f"exit status {status}")
+        return said[-1] if said and status > 0 else f"exit status {status}"
 
 
 class Stretch:
@@ -155,16 +152,16 @@ class Stretch:
     def _give_turn(self, job: _Running) -> None:
         print(f"{time.monotonic() - self._start:4.0f} s  {job.task.name}", flush=True)
         start = time.monotonic()
-        limit = start + PATIENCE * job.task.seconds
+        name, before = job.task.name, self.state.turns.get(job.task.name, 0)
+        limit = start + 2 * job.task.seconds + GRACE - before
         job.turn.signal("go")
         ended = self._wait(job.is_off_the_card, limit)
-        job.seconds = time.monotonic() - start
+        self.state.turns[name] = before + time.monotonic() - start
         if not ended:
             kill_tree(job.process)
             job.was_stopped = True
             if limit < self._end:
-                hung = f"stopped after {job.seconds:.0f} s"
-                self.state.outcomes[job.task.name] = Outcome(job.seconds, hung)
+                self.state.outcomes[name] = f"stopped after {self.state.turns[name]:.0f} s"
         elif not self._overlaps:
             self._wait(job.has_ended, self._end)
 
@@ -178,9 +175,9 @@ class Stretch:
     def _collect(self, jobs: Sequence[_Running]) -> None:
         for job in jobs:
             if job.has_ended() and not job.was_stopped and job.task.name not in self.state.outcomes:
-                outcome = self.state.outcomes[job.task.name] = job.outcome()
-                if outcome.error:
-                    print(f"{job.task.name} failed: {outcome.error}", file=sys.stderr, flush=True)
+                error = self.state.outcomes[job.task.name] = job.error()
+                if error:
+                    print(f"{job.task.name} failed: {error}", file=sys.stderr, flush=True)
         self._save()
 
     def _save(self) -> None:

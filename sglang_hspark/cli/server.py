@@ -118,8 +118,22 @@ def cause_of(error: Exception) -> str:
 
 
 def kill_tree(process: psutil.Popen) -> None:
+    """Returns once all have given back their memory. The next server sizes its own by what it
+    finds free on the card, and a large pool takes seconds to release."""
+    members: list[psutil.Process] = []
     with suppress(psutil.NoSuchProcess):
-        for member in [process, *process.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
+        members = [process, *process.children(recursive=True)]
+    for member in members:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
     process.wait()
+    limit = time.monotonic() + PATIENCE
+    while any(map(_holds_memory, members)) and time.monotonic() < limit:
+        time.sleep(0.05)
+
+
+def _holds_memory(process: psutil.Process) -> bool:
+    """In a container an orphan may stay a zombie for ever, but then it has only one thread."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False

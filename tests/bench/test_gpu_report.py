@@ -78,7 +78,7 @@ note("ended")
 
 def run(work, tasks, seconds=60):
     (own := Stretch(work, seconds, True, lambda state: None)).run(tasks)
-    return {name: outcome.error for name, outcome in own.state.outcomes.items()}
+    return own.state.outcomes
 
 
 def order(work):
@@ -112,7 +112,8 @@ def test_a_job_that_the_stretch_cuts_short_is_begun_again(tmp_path):
     assert stretch.load(tmp_path / "state.json", stretch.State).seconds >= 1
 
 
-def test_a_job_that_hangs_is_stopped_and_the_next_runs(tmp_path):
+def test_a_job_that_hangs_is_stopped_and_the_next_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(stretch, "GRACE", 0)
     tasks = [task(tmp_path, "a", "time.sleep(600)", seconds=0.1), task(tmp_path, "b", seconds=10)]
     errors = run(tmp_path, tasks)
     assert errors["a"].startswith("stopped after")
