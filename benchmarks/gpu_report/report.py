@@ -79,7 +79,10 @@ def write(work: Path, sizes: Sizes, cells: list[Cell], state: State) -> None:
         ),
         "## Traces on Qwen3-4B's shape",
         TRACES,
-        _table(SPEED, (_speed(*key, row) for key, row in rows.items())),
+        _table(
+            SPEED,
+            (_speed(cell, job, row, rows.get((cell, OURS))) for (cell, job), row in rows.items()),
+        ),
         "The device's time, from the first batch's start to the last one's end:",
         _table(TIME, (_time(*key, row.served) for key, row in rows.items())),
         *_outputs(work),
@@ -131,16 +134,17 @@ def _jobs(sizes: Sizes, state: State, launches: dict[str, Launch]) -> Iterator[l
 
 
 SPEED = (
-    *("Workload", "Batch", "Requests", "Mean prompt", "Job", "Tokens/s", "Replayed"),
-    *("Measured ÷ replayed", "Accept length", "Replayed"),
+    *("Workload", "Batch", "Requests", "Mean prompt", "Job", "Tokens/s", "hspark ÷ this"),
+    *("Replayed", "Measured ÷ replayed", "Accept length", "Replayed"),
 )
 
 
-def _speed(cell: Cell, job: str, row: Row) -> list[str]:
+def _speed(cell: Cell, job: str, row: Row, ours: Row | None) -> list[str]:
     served, replayed = row
     return [
         *(cell.workload, str(cell.batch), str(served.requests), f"{served.mean_prompt:,.0f}", job),
         f"{served.tokens_per_second:,.0f}",
+        _number(ours and ours.over(row), ".3f"),
         _number(replayed and replayed.tokens_per_second, ",.0f"),
         _number(row.over_replay, ".3f"),
         f"{served.tokens / served.split.request_steps:.2f}",

@@ -14,6 +14,7 @@ class Cell(NamedTuple):
     workload: str
     batch: int
     traces: int
+    baselines: bool = True  # whether there is time to serve it under the other policies too
 
     @property
     def name(self) -> str:
@@ -46,9 +47,9 @@ GPU = Sizes(
     total=1200,
     estimates={
         "compile": 100,
-        "peer": 50,
+        "peer": 40,
         "reference": 25,
-        "default": 75,
+        "default": 110,
         "policy": 150,
         "stock": 65,
         "selection": 25,
@@ -77,7 +78,7 @@ GPU = Sizes(
         Cell("edit-heavy", 4, 16),
         Cell("edit-tools", 4, 16),
         Cell("edit-light", 1, 4),
-        Cell("edit-light", 32, 16),
+        Cell("edit-light", 32, 16, baselines=False),
         *(
             Cell(kind, batch, 8) for kind in ("edit", "copy") for batch in (1, 4, 32)
         ),  # the sample's

@@ -17,6 +17,9 @@ class Row(NamedTuple):
     served: Served
     replayed: Replayed | None
 
+    def over(self, other: "Row") -> float:
+        return self.served.tokens_per_second / other.served.tokens_per_second
+
     @property
     def over_replay(self) -> float | None:
         return self.replayed and self.served.tokens_per_second / self.replayed.tokens_per_second
@@ -49,7 +52,7 @@ def targets(
 
     def over_stock(cell: Cell) -> float | None:
         own, stock = rows.get((cell, OURS)), rows.get((cell, STOCK))
-        return own and stock and own.served.tokens_per_second / stock.served.tokens_per_second
+        return own and stock and own.over(stock)
 
     return [
         judge(

@@ -35,10 +35,8 @@ WARM_UP_PROMPT = 512  # tokens
 
 
 def serve_traces(job: Context, decoding: str) -> None:
-    """`decoding` is one of our policies, or "stock", which serves only the chat."""
-    cells = traces_of(job.traces, job.sizes)
-    if decoding == "stock":
-        cells = {cell: traces for cell, traces in cells.items() if cell.workload == "chat"}
+    """`decoding` is one of our policies, or "stock"."""
+    cells = {c: own for c, own in traces_of(job.traces, job.sizes).items() if _serves(decoding, c)}
     pending = {c: traces for c, traces in cells.items() if not _file(job, c, "served").exists()}
     failures = _serve(job, decoding, pending) if pending else []
     job.turn.signal("done")
@@ -47,6 +45,12 @@ def serve_traces(job: Context, decoding: str) -> None:
             list(pool.map(partial(_replay, job, decoding), cells, cells.values()))
     if failures:
         raise ServerError("; ".join(failures))
+
+
+def _serves(decoding: str, cell: Cell) -> bool:
+    if decoding == "stock":
+        return cell.workload == "chat"
+    return decoding == "hspark" or cell.baselines
 
 
 def _file(job: Context, cell: Cell, kind: str) -> Path:

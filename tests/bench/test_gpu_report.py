@@ -1,9 +1,12 @@
 """The parts of `make gpu-report` that could go wrong in silence. They need no GPU and no server."""
 
 import io
+import re
 import sys
 import tarfile
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from benchmarks.gpu_report import stretch, timeline
+from benchmarks.gpu_report import report, servers, stretch, timeline
 from benchmarks.gpu_report.features import Reply, compare
 from benchmarks.gpu_report.figures import Replayed, Served
 from benchmarks.gpu_report.jobs import JOBS
@@ -222,3 +225,34 @@ def test_a_run_that_did_other_work_than_replay_is_void(ids, cached, fault):
 def test_only_a_near_tie_excuses_another_answer(changes, agrees):
     plain = Reply([1, 2], "text", [-0.1, -1.0], [[(1, -0.1)], [(2, -1.0), (3, -1.2), (4, -2.0)]])
     assert compare(replace(plain, **changes), plain, near_tie=0.5)[0] is agrees
+
+
+@pytest.mark.parametrize(
+    ("failure", "added"),
+    [
+        ("torch.OutOfMemoryError: no room", CPU.fallback.split()),
+        (
+            "sglang-hspark: the start-up self-check failed",
+            ["--speculative-hspark-self-check", "off"],
+        ),
+    ],
+)
+def test_a_server_that_needed_other_flags_is_reported(tmp_path, monkeypatch, failure, added):
+    @contextmanager
+    def serve(flags, log, *args):
+        job.turn.signal("waiting")
+        if flags[-len(added) :] != added:
+            log.write_text(failure)
+            raise ServerError(failure)
+        log.write_text("HYBRID_SPARK: the self-check passed in 6.5 s")
+        yield SimpleNamespace(get=lambda path: dict.fromkeys(servers.RESOLVED))
+
+    monkeypatch.setattr(servers, "serve", serve)
+    job = servers.Context(tmp_path / "work" / OURS, CPU, SAMPLE)
+    job.folder.mkdir(parents=True)
+    job.turn.signal("go")
+    with servers.server_for(job, []):
+        report.write(job.folder.parent, CPU, [], stretch.State())
+    shown = (tmp_path / "report.md").read_text()
+    assert f"STARTED ONLY WITH FALLBACK FLAGS, after: {failure}" in shown
+    assert re.search(r"self-check takes under 5 s +\| MISSED +\| 6\.5", shown)
