@@ -7,6 +7,9 @@ than the rest of the block, forecast from confidence j alone (which reads only e
 The chosen tokens then bid for slots with the time that they are expected to save. A token saves
 what it would cost to get later: little deep in a long copy, much where a step gains only a few.
 
+A row attends to its own request's context, so it costs more than the batch's mean row, or less:
+its request's surcharge. A token's saving must cover that, and it bids what is left.
+
 On a mixture-of-experts target, a slot costs less the deeper it lies, as its chain has already
 woken most of the experts that it needs. A token deep in a run counts as deep wherever it stands:
 its chain is likely to be long, and shares the cost of its first slots. A bid is the saving beside
@@ -39,16 +42,14 @@ TYPICAL_RUN = tl.constexpr(8)  # candidates are compared at the value of a token
 
 
 class Costs(NamedTuple):
-    """In rows of time. `choose` takes these as float32, and then two tables by depth in a chain:
-    what a slot there costs, which must not rise, and what a row would cost in the chain that took
-    its token later. With no overhead, that is the token's value."""
+    """In units of the time that the batch's mean row takes. `choose` takes these as float32, and
+    then two tables by depth in a chain: what a slot there costs, which must not rise, and what a
+    row would cost in the chain that took its token later. With no overhead, that is the token's
+    value."""
 
     price: float
-    overhead: float = 0.0  # of a request's step, before it verifies any row
-    per_context_token: float = 0.0  # more overhead
-    novel_run: float = (
-        4.0  # the least that run + `lead` counts as; about what a step gains on novel text
-    )
+    # The least that run + `lead` counts as: about what a step gains on novel text.
+    novel_run: float = 4.0
     lead: float = 4.0
     empty_slot: float = 1.0  # what a slot costs with no token in it
 
@@ -60,11 +61,13 @@ class Chains(NamedTuple):
     tokens: Tensor  # int64 [batch, chain]
     survival: Tensor  # float32 [batch, chain]
     profile: Tensor  # int32 [batch, chain]
-    bid: Tensor  # float32 [batch, chain]; s / (s + c) for a saving s at a cost c. Never rises
+    bid: Tensor  # float32 [batch, chain]; s / (s + c) for a net saving s at a cost c. Never rises
     graft: Tensor  # int32 [batch]; how many of the tokens are DSpark's
     source: Tensor  # int32 [batch]
     match: Tensor  # int32 [batch]
-    asks: Tensor  # float32 [batch, 2, chain]; s / (s + 1) for the chain, and for the lookup's alone
+    # float32 [batch, 2, chain]; s / (s + 1) for a saving of s of the request's own rows: in the
+    # chain, and in the lookup's alone
+    asks: Tensor
 
 
 def value_torch(run: Number, overhead: Number, row: Number) -> Number:
@@ -89,18 +92,20 @@ def choose_torch(
     candidates: Candidates,
     prices: Prices,
     greedy: Tensor,
-    lengths: Tensor,
+    own_costs: Tensor,
     rows: Tensor,
     costs: Tensor,
 ) -> Chains:
-    """`greedy` is bool [batch], and `lengths` the history's. For `costs`, see Costs."""
-    survival, overhead = prices.survival, (costs[1] + costs[2] * lengths[rows])[:, None]
+    """`greedy` is bool [batch]. For `costs` and their unit, see Costs. `own_costs` is float32
+    [pool, 2]: a request's overhead, which is what its step costs before it verifies any row, and
+    its surcharge on each row, which is above -1."""
+    survival, (overhead, surcharge) = prices.survival, own_costs[rows].split(1, dim=1)
     batch, grafts, chain = survival.shape
-    novel_run, lead, empty = costs[3:6]
+    novel_run, lead, empty = costs[1 : DEPTHS.value]
     slots, later = costs[DEPTHS.value :].view(2, chain)
-    typical_row = later[min(TYPICAL_RUN.value, chain - 1)]
+    typical_row = later[min(TYPICAL_RUN.value, chain - 1)] + surcharge
     typical = value_torch(TYPICAL_RUN.value + lead, overhead, typical_row)
-    price = (costs[0] * slots / typical)[:, None]
+    price = (costs[0] * (slots + surcharge) / typical)[:, None]
     gamma = grafts - 1
     offset = torch.arange(chain, device=survival.device)
     graft = torch.arange(grafts, device=survival.device)[:, None]
@@ -125,12 +130,13 @@ def choose_torch(
     before = F.pad(chances, (1, -1), value=1.0)
     own = before * OWN_RUN.value / (before - chances).clamp_(min=1e-30)
     run = (run + lead).minimum(own.clamp_(min=TYPICAL_RUN.value).maximum(run / SHAKIEST.value))
-    savings = chances * value_torch(run.maximum(novel_run), overhead[..., None], later[depth])
-    savings.masked_fill_(savings < slot - empty, 0)
-    bid = (1 - slot / (slot + savings))[:, 0].cummin(-1).values
+    overhead, surcharge = overhead[..., None], surcharge[..., None]
+    savings = chances * value_torch(run.maximum(novel_run), overhead, later[depth] + surcharge)
+    savings.masked_fill_(savings - surcharge < slot - empty, 0)
+    bid = (1 - slot / (slot + savings - surcharge * (savings > 0)))[:, 0].cummin(-1).values
     fields = (field[request, chosen] for field in (*candidates[:3], *prices))
     tokens, source, match, survival, profile = fields
-    asks = 1 - 1 / (1 + savings)
+    asks = 1 - 1 / (1 + savings / (1 + surcharge))
     return Chains(tokens, survival, profile, bid, chosen.int(), source, match, asks)
 
 
@@ -142,7 +148,12 @@ def _value(run: tl.tensor, overhead: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _saving(
-    survivals: tl.tensor, run: tl.tensor, overhead: tl.tensor, costs: tl.tensor, CHAIN: tl.constexpr
+    survivals: tl.tensor,
+    run: tl.tensor,
+    overhead: tl.tensor,
+    surcharge: tl.tensor,
+    costs: tl.tensor,
+    CHAIN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of each token in a chain, and its slot's cost."""
     offsets = tl.arange(0, run.shape[0])
@@ -152,9 +163,9 @@ def _saving(
     slot, row = tl.load(costs + DEPTHS + depth), tl.load(costs + DEPTHS + CHAIN + depth)
     own = tl.maximum(before * OWN_RUN / tl.maximum(before - chances, 1e-30), TYPICAL_RUN)
     own = tl.maximum(own, run / SHAKIEST)
-    counted = tl.maximum(tl.minimum(run + tl.load(costs + 4), own), tl.load(costs + 3))
-    saving = chances * _value(counted, overhead, row)
-    return tl.where(saving < slot - tl.load(costs + 5), 0.0, saving), slot
+    counted = tl.maximum(tl.minimum(run + tl.load(costs + 2), own), tl.load(costs + 1))
+    saving = chances * _value(counted, overhead, row + surcharge)
+    return tl.where(saving - surcharge < slot - tl.load(costs + 3), 0.0, saving), slot
 
 
 @triton.jit
@@ -176,7 +187,7 @@ def _choose(
     survivals: tl.tensor,
     profiles: tl.tensor,
     greedies: tl.tensor,
-    lengths: tl.tensor,
+    own_costs: tl.tensor,
     rows: tl.tensor,
     costs: tl.tensor,
     out_tokens: tl.tensor,  # out, and the next seven: the fields of Chains
@@ -194,12 +205,14 @@ def _choose(
 ) -> None:
     request = tl.program_id(0)
     first, greedy = request * (GAMMA + 1), tl.load(greedies + request)
-    overhead = tl.load(costs + 1) + tl.load(costs + 2) * tl.load(lengths + tl.load(rows + request))
+    own = own_costs + 2 * tl.load(rows + request)
+    overhead, surcharge = tl.load(own), tl.load(own + 1)
     typical_row = tl.load(costs + DEPTHS + CHAIN + tl.minimum(TYPICAL_RUN, CHAIN - 1))
-    typical = _value(tl.load(costs + 4) + TYPICAL_RUN, overhead, typical_row)
+    typical = _value(tl.load(costs + 2) + TYPICAL_RUN, overhead, typical_row + surcharge)
     grafts, offsets = tl.arange(0, GRAFT_LANES), tl.arange(0, CHAIN_LANES)
     graft, offset = grafts[:, None], offsets[None, :]
-    price = tl.load(costs) * tl.load(costs + DEPTHS + tl.minimum(offset, CHAIN - 1)) / typical
+    own_slot = tl.load(costs + DEPTHS + tl.minimum(offset, CHAIN - 1)) + surcharge
+    price = tl.load(costs) * own_slot / typical
     inside = (graft <= GAMMA) & (offset < CHAIN)
     survival = tl.load(survivals + (first + graft) * CHAIN + offset, mask=inside, other=0.0)
     if greedy:
@@ -210,7 +223,7 @@ def _choose(
         confidence = tl.load(block, mask=graft < GAMMA, other=0.0) / tl.maximum(reached, 1e-30)
         ahead = (grafts[None, :] >= graft) & (grafts[None, :] < GAMMA)
         forecast = reached * tl.cumprod(tl.where(ahead, confidence, 1.0), axis=1)
-        near = tl.load(costs + DEPTHS + tl.minimum(grafts[None, :], CHAIN - 1))
+        near = tl.load(costs + DEPTHS + tl.minimum(grafts[None, :], CHAIN - 1)) + surcharge
         onward = _worth(tl.where(ahead, forecast, 0.0), tl.load(costs) * near / typical)
         stops = _worth(tl.where(offset >= graft, survival, 0.0), price) > onward
         chosen = tl.min(tl.where(stops, grafts, GAMMA))
@@ -222,14 +235,15 @@ def _choose(
     match, position = tl.load(matches + first + chosen), offsets - chosen
     run = tl.where(greedy | (position >= 0), tl.maximum(match + position, 0), 0)
     tl.store(out_survivals + write, tl.load(survivals + read, mask=kept), mask=kept)
-    saving, slot = _saving(survivals + (first + chosen) * CHAIN, run, overhead, costs, CHAIN)
-    bid = 1 - slot / (slot + saving)
+    chances = survivals + (first + chosen) * CHAIN
+    saving, slot = _saving(chances, run, overhead, surcharge, costs, CHAIN)
+    bid = 1 - slot / (slot + saving - tl.where(saving > 0, surcharge, 0.0))
     tl.store(out_bids + write, tl.associative_scan(bid, 0, _lower), mask=kept)
     run = tl.load(matches + first) + offsets
-    alone, _ = _saving(survivals + first * CHAIN, run, overhead, costs, CHAIN)
+    alone, _ = _saving(survivals + first * CHAIN, run, overhead, surcharge, costs, CHAIN)
     asks = out_asks + 2 * request * CHAIN + offsets
-    tl.store(asks, 1 - 1 / (1 + saving), mask=kept)
-    tl.store(asks + CHAIN, 1 - 1 / (1 + alone), mask=kept)
+    tl.store(asks, 1 - 1 / (1 + saving / (1 + surcharge)), mask=kept)
+    tl.store(asks + CHAIN, 1 - 1 / (1 + alone / (1 + surcharge)), mask=kept)
     tl.store(out_grafts + request, chosen)
     tl.store(out_sources + request, tl.load(sources + first + chosen))
     tl.store(out_matches + request, match)
@@ -239,7 +253,7 @@ def choose_triton(
     candidates: Candidates,
     prices: Prices,
     greedy: Tensor,
-    lengths: Tensor,
+    own_costs: Tensor,
     rows: Tensor,
     costs: Tensor,
 ) -> Chains:
@@ -249,7 +263,7 @@ def choose_triton(
     fields += [candidates.match.new_empty(batch) for _ in range(3)]
     out = Chains._make([*fields, prices.survival.new_empty(batch, 2, chain)])
     _choose[(batch,)](
-        *candidates[:3], *prices, greedy, lengths, rows, costs, *out,
+        *candidates[:3], *prices, greedy, own_costs, rows, costs, *out,
         grafts - 1, triton.next_power_of_2(grafts), chain, triton.next_power_of_2(chain),
     )  # fmt: skip
     return out

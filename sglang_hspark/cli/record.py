@@ -38,6 +38,7 @@ def run(args: Namespace) -> None:
             id=place.number if request.id is None else request.id,
             tokenizer=args.model_path,
             prompt_ids=prompts[place],
+            cached_tokens=answer["meta_info"]["cached_tokens"],
             output_ids=answer["output_ids"],
             draft_ids=[block for block, _ in blocks],
             draft_confidence=[confidence for _, confidence in blocks],

@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-VERSION = 2  # the first had no `version`, and none of the fields after `prefill_token_ms`
+VERSION = 3
+OWN_CONTEXT_VERSION = 3  # earlier curves charge every row for the batch's mean context
 
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -28,6 +29,17 @@ class Load(NamedTuple):
     drafts: Any = True
     filled: Any = math.inf  # rows that hold a token, if not all. Others read and wake nothing
     rests: Any = False  # nothing is looked up
+    after_prefill: Any = False  # a prefill ran between the last step and this one
+    # The defaults of the rest are right where all the requests have the same context.
+    skew: Any = 1.0  # the mean context of a filled row, over that of a request
+    windowed: Any = math.inf  # the part of `context` that lies within the sliding window
+    row_windowed: Any = math.inf  # the mean of that part, over the filled rows
+
+    def within(self, window: int) -> tuple[Any, Any]:
+        """The tokens in a sliding `window`: of all the requests, and of the mean filled row."""
+        held = np.minimum(self.context, self.requests * window)
+        seen = np.minimum(self.context * self.skew / self.requests, window)
+        return np.minimum(self.windowed, held), np.minimum(self.row_windowed, seen)
 
 
 def _check_points(names: str, counts: Sequence[int], *values: Sequence[float]) -> None:
@@ -77,10 +89,18 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return self.touched_by(requests * self.strangers(rows / requests))
 
 
+class Window(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Attention in the layers that see only a request's last so many `tokens`."""
+
+    tokens: Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+    per_token_ms: Milliseconds = 0.0
+    per_row_token_ms: Milliseconds = 0.0
+
+
 class CostCurve(
     msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
 ):
-    """The time of a whole step. docs/cost.md has the formula."""
+    """The time of a whole step, and of a prefill. docs/cost.md has the formulas."""
 
     version: int = 1
     base_ms: Milliseconds
@@ -98,6 +118,10 @@ class CostCurve(
     empty_row_ms: Milliseconds | None = None  # if given, the rows' points are for filled rows alone
     lookup_ms: Milliseconds = 0.0  # the part of `base_ms` that a step saves by resting
     experts: Experts | None = None
+    window: Window | None = None
+    prefill_pass_ms: Milliseconds = 0.0
+    prefill_attention: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0  # times a step's
+    after_prefill_ms: Milliseconds = 0.0  # the next step takes so much longer
     measured_on: dict[str, str] = {}
 
     def __post_init__(self) -> None:
@@ -119,25 +143,60 @@ class CostCurve(
         except RecursionError as error:
             raise ValueError("it is nested too deeply") from error
 
-    def step_ms(
-        self,
-        tiers: Any,
-        requests: Any,
-        context: Any,
-        drafts: Any = True,
-        filled: Any = math.inf,
-        rests: Any = False,
-    ) -> Floats:
-        """Of a Load, or of each in arrays that broadcast."""
-        fixed = self.base_ms + self.per_request_ms * requests + self.per_context_token_ms * context
+    def step_ms(self, *fields: Any, **named: Any) -> Floats:
+        """Takes the fields of a Load, which may be arrays that broadcast."""
+        load = Load(*fields, **named)
+        tiers, requests, context, drafts, filled, *_ = load
+        reading_ms, row_ms = self.attention_ms(load)
+        fixed = self.base_ms + self.per_request_ms * requests + reading_ms
+        fixed = fixed + load.after_prefill * self.after_prefill_ms
         filled = np.minimum(filled, tiers)
         computed = self.computed(tiers, filled)
         ms = fixed + _along(computed, self.verify_tokens, self.verify_ms)
         ms = ms + (self.empty_row_ms or 0) * (tiers - computed)
-        ms = ms + filled * (self.per_row_context_token_ms * context / requests)
+        ms = ms + filled * row_ms
         if self.experts:
             ms = ms + self.experts.ms * self.experts.touched(filled, requests)
-        return ms + drafts * self.drafter_ms(requests, context) - rests * self.lookup_ms
+        return ms + drafts * self.drafter_ms(requests, context) - load.rests * self.lookup_ms
+
+    def attention_ms(self, load: Load) -> tuple[Any, Any]:
+        """What the target takes to read the context once, and then for each filled row."""
+        reading_ms = self.per_context_token_ms * load.context
+        row_ms = self.per_row_context_token_ms * load.context * load.skew / load.requests
+        if (window := self.window) is None:
+            return reading_ms, row_ms
+        held, seen = load.within(window.tokens)
+        return reading_ms + window.per_token_ms * held, row_ms + window.per_row_token_ms * seen
+
+    def load_of(self, contexts: NDArray[Any], rows: NDArray[Any], **known: Any) -> Load:
+        """Of a pass in which requests with these `contexts` fill so many `rows` each. The other
+        fields may be `known`; the tier is by default just those rows."""
+        filled, context = int(rows.sum()), contexts.sum().item()
+        skew = float(rows @ contexts) * len(rows) / max(filled * context, 1e-9)
+        load = Load(filled, len(rows), context, filled=filled, skew=skew)._replace(**known)
+        if self.window is None:
+            return load
+        seen = np.minimum(contexts, self.window.tokens)
+        row_windowed = float(rows @ seen) / max(filled, 1)
+        return load._replace(windowed=seen.sum().item(), row_windowed=row_windowed)
+
+    def prefill_of(self, cached: Sequence[int], new: Sequence[int]) -> Load:
+        """Of one pass over requests that each add `new` tokens to their `cached` ones. On average
+        a new token attends to half of the other new ones."""
+        rows = np.array(new)
+        return self.load_of(np.array(cached) + rows / 2, rows)
+
+    def prefill_terms(self, load: Load) -> tuple[Any, Any, Any]:
+        """What `prefill_pass_ms`, `prefill_token_ms` and `prefill_attention` multiply."""
+        reading_ms, row_ms = self.attention_ms(load)
+        return np.ones_like(row_ms), load.tier, reading_ms + load.tier * row_ms
+
+    @property
+    def prefill_weights(self) -> tuple[float, float, float]:
+        return self.prefill_pass_ms, self.prefill_token_ms, self.prefill_attention
+
+    def prefill_ms(self, load: Load) -> float:
+        return float(np.dot(self.prefill_weights, self.prefill_terms(load)))
 
     def computed(self, tiers: Any, filled: Any) -> Any:
         """The rows that go through the dense layers."""
@@ -151,8 +210,10 @@ class CostCurve(
 
     def charged_ms(self, load: Load, rows: NDArray[np.integer]) -> float:
         """For a step in which each request got so many `rows`, where `step_ms` has to assume that
-        they share the filled ones evenly. Empty rows are all alike, and route as one token."""
+        they wake experts as even chains do. Empty rows are all alike, and route as one token."""
         filled = int(rows.sum())
+        if self.version < OWN_CONTEXT_VERSION:
+            load = load._replace(skew=1.0)
         ms = float(self.step_ms(*load._replace(filled=filled)))
         if experts := self.experts:
             touched = experts.touched_by(experts.strangers(rows).sum() + (filled < load.tier))

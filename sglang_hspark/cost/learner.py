@@ -11,7 +11,7 @@ from itertools import product
 import numpy as np
 
 from sglang_hspark.cost.curve import CostCurve, Floats, Load
-from sglang_hspark.cost.measure import CROWDS, LONG, SHORT, least_squares
+from sglang_hspark.cost.measure import CROWDS, LONG, LONGER, SHORT, WIDE, least_squares
 from sglang_hspark.cost.terms import bends_of, stacked, terms_of, weighted, weights_of
 
 WINDOW = 16  # steps
@@ -24,7 +24,7 @@ PLAUSIBLE_MS = 0.01, 1e5
 FIRM = 1e3  # the weight of a condition that must hold
 
 
-def _landmarks(curve: CostCurve) -> Load:
+def _landmarks(curve: CostCurve, longest: int) -> Load:
     """Steps of all kinds. A change to the curve is as large as its effect on these."""
     crowds = {*CROWDS[:3], *curve.draft_requests} - {0}
     fills = (1,) if curve.empty_row_ms is None else (0, 1)
@@ -32,6 +32,14 @@ def _landmarks(curve: CostCurve) -> Load:
         Load(max(rows, requests), requests, requests * context, drafts, max(rows * full, requests))
         for rows, requests, context, drafts, full in product(
             curve.verify_tokens, crowds, (SHORT, LONG), (False, True), fills
+        )
+    ]
+    # Agents' steps. Were these very wide or crowded too, a curve that began with no cost for the
+    # context could hardly move from there.
+    loads += [
+        Load(rows, requests, min(context, requests * longest), drafts, after_prefill=after_prefill)
+        for rows, requests, context, drafts, after_prefill in product(
+            (WIDE // 8, WIDE), CROWDS[:2], LONGER, (False, True), (False, True)
         )
     ]
     if curve.lookup_ms:
@@ -44,13 +52,19 @@ def _shares(terms: Floats, weights: Floats) -> Floats:
     return terms / (terms @ weights)[:, None]
 
 
+def say_of(misses: Floats) -> Floats:
+    """The weight in a fit of each pass that missed its expected time by such a share."""
+    return MOST_MISS / abs(misses).clip(min=MOST_MISS)
+
+
 class Learner:
-    def __init__(self, curve: CostCurve) -> None:
+    def __init__(self, curve: CostCurve, longest: int = LONGER[-1]) -> None:
+        """No request has a context of more than the `longest`."""
         self.curve = curve
-        self._landmarks = terms_of(curve, _landmarks(curve))
+        self._landmarks = terms_of(curve, _landmarks(curve, longest))
         # The norm of `_evidence` @ a change of the weights is how far it goes against past steps.
         self._evidence = self._trust(weights_of(curve))
-        self._stalled: set[tuple[int, bool]] = set()
+        self._stalled: set[tuple[int, ...]] = set()
 
     def refine(self, window: Sequence[tuple[Load, float]]) -> CostCurve:
         """From steps that ran close together, and their milliseconds."""
@@ -60,7 +74,7 @@ class Learner:
         believed = self._believed(loads, ratios / np.median(ratios))
         ratios, shares = ratios[believed], _shares(terms[believed], weights)
         misses = np.log(ratios / np.median(ratios))
-        say = MOST_MISS / abs(misses).clip(min=MOST_MISS)
+        say = say_of(misses)
         usual, root = np.average(shares, axis=0, weights=say), say**0.5
         past = np.vstack([KEPT**0.5 * self._evidence, (1 - KEPT) ** 0.5 * self._trust(weights)])
         system = np.vstack([past, root[:, None] * (shares - usual)])
@@ -82,7 +96,8 @@ class Learner:
         """A very slow step is a stall, unless the last step of its kind was very slow too."""
         believed = []
         for load, slow in zip(loads, (ratios > STALL).tolist(), strict=True):
-            kind = load.tier.bit_length(), load.drafts
+            length = (load.context // LONG).bit_length() // 2
+            kind = load.tier.bit_length(), length, load.drafts, load.after_prefill
             believed.append(not slow or kind in self._stalled)
             self._stalled = self._stalled | {kind} if slow else self._stalled - {kind}
         return believed

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from sglang_hspark.cost.curve import VERSION, CostCurve, Experts, Floats, Load
+from sglang_hspark.cost.curve import VERSION, CostCurve, Experts, Floats, Load, Window
 from sglang_hspark.cost.terms import bends_of, stacked, terms_of, weighted
 
 SHORT, LONG = 64, 2048  # a request's context, in tokens
+LONGER = 8192, 32768, 100_000  # on to an agent's, each about four times the last
+WIDE = 64  # rows, which at such contexts take about as long as reading them does
 CROWDS = (1, 4, 16, 64, 256)  # requests
 SLOWEST = 14  # a sweep ends before a step that may take so many times as long as the first of all
 ROUNDS, FEWEST_ROUNDS, PATIENCE_MS = 4, 2, 7000  # no further round begins after so long
@@ -27,29 +29,34 @@ class Limits(NamedTuple):
     context: int  # tokens a request
     drafter: bool
     skips_empty_rows: bool = False
+    kv_tokens: int = 2**31  # that the requests can hold between them
 
 
 def _sweeps(limits: Limits) -> Iterator[list[Load]]:
     """Each goes from light steps to heavy ones."""
     tiers = limits.tiers[limits.tiers <= limits.width * limits.requests]
     tiers = tiers if len(tiers) else limits.tiers[:1]
-    short, long = min(SHORT, limits.context // 4), min(LONG, limits.context)
+    short = min(SHORT, limits.context // 4)
 
     def load(rows: int, requests: int, context: int, drafts: bool = False) -> Load:
         tier = int(tiers.take(tiers.searchsorted(rows), mode="clip"))
         requests = min(max(requests, -(-tier // limits.width)), limits.requests, tier)
+        context = max(min(context, limits.context, limits.kv_tokens // requests), 1)
         return Load(tier, requests, requests * context, drafts)
 
     doublings = [2**power for power in range(int(tiers[-1]).bit_length() + 1)]
     yield [load(rows, 1, short) for rows in doublings]
-    yield [load(rows, 1, long) for rows in doublings[4::2]]
+    yield [load(rows, 1, LONG) for rows in doublings[4::2]]
     if limits.skips_empty_rows:
         wide = (load(rows, 1, short) for rows in doublings[4:8])
         yield [each._replace(filled=each.requests) for each in wide]
     crowds = [min(requests, limits.requests) for requests in CROWDS]
-    for context in (short, long):
+    for context in (short, LONG):
         for drafts in {False, limits.drafter}:
             yield [load(requests, requests, context, drafts) for requests in crowds]
+    for rows in (1, WIDE):
+        for drafts in {False, limits.drafter}:
+            yield [load(rows, 1, context, drafts) for context in (LONG, *LONGER)]
 
 
 def _time(time_step: Callable[[Load], float], limits: Limits) -> dict[Load, list[float]]:
@@ -65,8 +72,12 @@ def _time(time_step: Callable[[Load], float], limits: Limits) -> dict[Load, list
     bar = SLOWEST * min(again(sweeps[0][0]) for _ in range(ROUNDS))
     for sweep in sweeps:
         for at, load in enumerate(sweep):
-            if at > 1:  # a line needs two points. A slow step is believed the second time
-                last, growth = sweep[at - 1], load.tier / sweep[at - 1].tier
+            last = sweep[max(at - 1, 0)]
+            longer = (load.context / load.requests) / (last.context / last.requests)
+            # A line through the rows or the requests needs two points, whatever they take.
+            if at > 1 or longer > 1:
+                growth = max(load.tier / last.tier, longer)
+                # A slow step is believed the second time.
                 if min(times[last]) * growth > bar and again(last) * growth > bar:
                     break
             if load not in times:
@@ -79,10 +90,13 @@ def _time(time_step: Callable[[Load], float], limits: Limits) -> dict[Load, list
 
 
 def measure_curve(
-    time_step: Callable[[Load], float], limits: Limits, experts: Experts | None = None
+    time_step: Callable[[Load], float],
+    limits: Limits,
+    experts: Experts | None = None,
+    window: Window | None = None,
 ) -> CostCurve:
     """`time_step` runs a step and gives its milliseconds. What is timed depends on those, so they
-    must be the same on every rank. The `ms` of `experts` is fitted with the rest."""
+    must be the same on every rank. The times in `experts` and `window` are fitted with the rest."""
     rounds = {load: sorted(each) for load, each in _time(time_step, limits).items()}
     times = {load: each[0] for load, each in rounds.items()}
     noise = max(float(np.median([each[1] / each[0] for each in rounds.values()])) - 1, LEAST_NOISE)
@@ -101,6 +115,7 @@ def measure_curve(
         draft_ms=[0] * len(crowds),
         empty_row_ms=0 if any(load.filled < load.tier for load in times) else None,
         experts=experts,
+        window=window,
     )
     terms = terms_of(curve, stacked(times)) / np.array(list(times.values()))[:, None]
     # Noise is smoothed, and the experts' term gets the bend that it causes.

@@ -9,7 +9,10 @@ import numpy as np
 
 from sglang_hspark.cost.curve import CostCurve, Floats, Load
 
-SCALARS = "base_ms", "per_request_ms", "per_context_token_ms", "per_row_context_token_ms"
+SCALARS = (
+    *("base_ms", "per_request_ms", "after_prefill_ms"),
+    *("per_context_token_ms", "per_row_context_token_ms"),
+)
 
 
 def stacked(loads: Iterable[Load]) -> Load:
@@ -33,6 +36,9 @@ def _groups(curve: CostCurve) -> dict[str, list[float]]:
         groups["lookup_ms"] = [curve.lookup_ms]
     if curve.experts:
         groups["experts"] = [curve.experts.ms]
+    if curve.window:
+        groups["per_token_ms"] = [curve.window.per_token_ms]
+        groups["per_row_token_ms"] = [curve.window.per_row_token_ms]
     if curve.draft_ms:
         groups["draft_per_context_token_ms"] = [curve.draft_per_context_token_ms]
         groups["draft_ms"] = [*np.diff(curve.draft_ms, prepend=0)]
@@ -45,13 +51,17 @@ def weights_of(curve: CostCurve) -> Floats:
 
 def terms_of(curve: CostCurve, loads: Load) -> Floats:
     """[steps, terms], in the order of the weights."""
-    tier, requests, context, drafts, filled, rests = loads
+    tier, requests, context, drafts, filled, rests, *_ = loads
     filled = np.minimum(filled, tier)
+    held, seen = loads.within(curve.window.tokens if curve.window else 0)
     terms = {
         "base_ms": np.ones_like(tier),
         "per_request_ms": requests,
         "per_context_token_ms": context,
-        "per_row_context_token_ms": filled * context / requests,
+        "per_row_context_token_ms": filled * context * loads.skew / requests,
+        "per_token_ms": held,
+        "per_row_token_ms": filled * seen,
+        "after_prefill_ms": loads.after_prefill,
         "verify_ms": _ramps(curve.computed(tier, filled), curve.verify_tokens),
         "empty_row_ms": tier - filled,
         "lookup_ms": 1 - rests,
@@ -72,6 +82,11 @@ def bends_of(curve: CostCurve, ms: Floats) -> Floats:
     return bends
 
 
+def rounded(values: Floats) -> list[float]:
+    """To five digits, which keeps a curve's file readable."""
+    return [float(f"{value:.5g}") for value in values.tolist()]
+
+
 def weighted(curve: CostCurve, weights: Floats) -> CostCurve:
     """The curve with the same points, and these weights."""
     groups = _groups(curve)
@@ -81,13 +96,14 @@ def weighted(curve: CostCurve, weights: Floats) -> CostCurve:
     lookup = parts.get("lookup_ms", np.zeros(0))
     lookup[:] = lookup.clip(min=1e-6)
     parts["base_ms"] = parts["base_ms"].clip(min=1e-3 * (1 + lookup.sum())) + lookup.sum()
-    # A prefill is one very wide step.
-    parts["prefill_token_ms"] = parts["verify_ms"][-1:] / np.diff(curve.verify_tokens[-2:])
     parts["verify_ms"] = np.append(0, parts["verify_ms"])
     fields: dict[str, Any] = {}
     for name, part in parts.items():
-        points = [float(f"{ms:.5g}") for ms in part.cumsum().tolist()]
+        points = rounded(part.cumsum())
         fields[name] = points if len(points) > 1 else points[0]
     if curve.experts:
         fields["experts"] = msgspec.structs.replace(curve.experts, ms=fields["experts"])
+    if curve.window:
+        own = {name: fields.pop(name) for name in ("per_token_ms", "per_row_token_ms")}
+        fields["window"] = msgspec.structs.replace(curve.window, **own)
     return msgspec.structs.replace(curve, **fields)

@@ -6,26 +6,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sglang_hspark.cost.curve import CostCurve, Floats, Load
-from sglang_hspark.policy.forecast import SAVINGS
+from sglang_hspark.policy.forecast import SAVINGS, Ints
 from sglang_hspark.policy.tiers import tiers_between
 
 LONG_GRANT = 128  # a row's time is averaged up to so many rows a request
 RUN_A_TOKEN = 3  # a chain gains about a token for so many of its run
 MOST_OVERHEAD = 2000  # rows; a flat curve would give no end to it
+CHEAPEST_ROW = 1e-3  # of the mean row, so that nothing is divided by 0
 
 _INCREMENTS = np.diff(SAVINGS, prepend=np.float32(0))
 
 
 class Rates(NamedTuple):
-    """A step's costs in rows, each of which takes `row_ms`."""
+    """A step's costs in units of `row_ms`, which a row takes at the batch's mean context."""
 
     row_ms: float
-    overhead: float  # of a request, before it verifies any row
-    per_context_token: float  # more overhead
-    empty_slot: float  # the part of a row that is paid though no token fills it
+    overheads: Floats  # of each request, before it verifies any row
+    surcharges: Floats  # how much more a row of each request costs, by its own context
+    empty_slot: float = 1.0  # the part of a row that is paid though no token fills it
+    attention: float = 0.0  # the part of a row that is due to the context
 
-    def overhead_at(self, load: Load) -> float:
-        return self.overhead + self.per_context_token * load.context / load.requests
+    @property
+    def overhead(self) -> float:
+        return float(self.overheads.sum()) / len(self.overheads)
 
 
 class Budget(NamedTuple):
@@ -35,16 +38,24 @@ class Budget(NamedTuple):
     net_ms: float  # what its slots save, less `ms`; for bids that are savings
 
 
-def rates_of(curve: CostCurve, batch: int, context: int, row_cap: int, drafts: bool) -> Rates:
+def rates_of(curve: CostCurve, contexts: Ints, row_cap: int, drafts: bool) -> Rates:
+    """For a batch whose requests have these `contexts`."""
+    batch = len(contexts)
     tiers = np.array([batch, max(min(batch * LONG_GRANT, row_cap), batch + curve.tier_tokens)])
     least, most = curve.step_ms(tiers, batch, 0, drafts).tolist()
     rows = int(tiers[1]) - batch
-    row_ms = (most - least) / rows + curve.per_row_context_token_ms * context / batch
-    row_ms = max(row_ms, least / batch / MOST_OVERHEAD, 1e-9)
-    per_token = curve.per_context_token_ms + drafts * curve.draft_per_context_token_ms
+    reading_ms, own_ms = curve.attention_ms(Load(1, 1, contexts))
+    reading_ms = reading_ms + drafts * curve.draft_per_context_token_ms * contexts
+    attention_ms = float(own_ms.sum()) / batch
+    row_ms = max((most - least) / rows + attention_ms, least / batch / MOST_OVERHEAD, 1e-9)
     filling_ms = most - float(curve.step_ms(tiers[1], batch, 0, drafts, filled=batch))
-    overhead = max(least / batch / row_ms - 1, 0)
-    return Rates(row_ms, overhead, per_token / row_ms, min(1 - filling_ms / rows / row_ms, 1))
+    return Rates(
+        row_ms,
+        overheads=max(least / batch / row_ms - 1, 0) + reading_ms / row_ms,
+        surcharges=np.maximum((own_ms - attention_ms) / row_ms, CHEAPEST_ROW - 1),
+        empty_slot=min(1 - (filling_ms / rows + attention_ms) / row_ms, 1),
+        attention=attention_ms / row_ms,
+    )
 
 
 def slot_costs(curve: CostCurve, rates: Rates, load: Load, chain: int) -> Floats:
@@ -53,8 +64,8 @@ def slot_costs(curve: CostCurve, rates: Rates, load: Load, chain: int) -> Floats
         return np.ones(chain)
     others = (load.requests - 1) * experts.strangers(load.tier / load.requests)
     woken = np.diff(experts.touched_by(others + experts.strangers(np.arange(1, chain + 2))))
-    costs = rates.empty_slot + np.minimum.accumulate(woken) * experts.ms / rates.row_ms
-    return costs.clip(min=1e-3)
+    waking = np.minimum.accumulate(woken) * experts.ms / rates.row_ms
+    return (rates.empty_slot + rates.attention + waking).clip(min=CHEAPEST_ROW)
 
 
 def later_costs(curve: CostCurve, rates: Rates, load: Load, chain: int, row_cap: int) -> Floats:
@@ -63,12 +74,17 @@ def later_costs(curve: CostCurve, rates: Rates, load: Load, chain: int, row_cap:
     seem worth those first rows."""
     batch, reach = load.requests, 1 + np.arange(chain) / RUN_A_TOKEN
     rows = np.minimum(batch * reach, max(row_cap - batch, 1))
-    ms = curve.step_ms(batch + np.append(0, rows), batch, load.context)
+    ms = curve.step_ms(batch + np.append(0, rows), *load[1:])
     return ((ms[1:] - ms[0]) / rows / rates.row_ms).clip(min=1)
 
 
 def best_budget(
-    demand: NDArray[np.float32], curve: CostCurve, most: Load, row_ms: float | None, most_ms: float
+    demand: NDArray[np.float32],
+    curve: CostCurve,
+    most: Load,
+    row_ms: float | None,
+    most_ms: float,
+    surcharge_ms: float = 0.0,
 ) -> Budget:
     """For the scenarios of a batch's `demand`, whose slots go to its highest bids. The tier is at
     most that of `most`, and takes at most `most_ms`, as far as it then holds every anchor.
@@ -76,16 +92,22 @@ def best_budget(
     With `row_ms`, bids are savings in rows. The best tier saves most beyond its own time, and a
     slot must save its cost. Without, they are survivals. The best tier has the highest goodput,
     and a slot must yield that goodput x the slot's time.
+
+    A draft's row is expected to take `surcharge_ms` more than one at the mean context. The savings
+    are already net of that, so it counts only towards `most_ms`.
     """
     step, (row_cap, batch, *_) = curve.tier_tokens, most
     tiers = tiers_between(batch, batch + int(demand.max()), row_cap, step)
     step_ms = curve.step_ms(tiers, *most[1:])
-    within = max(int(step_ms.searchsorted(most_ms, side="right")), 1)
+    within = max(np.count_nonzero(step_ms + (tiers - batch) * surcharge_ms <= most_ms), 1)
     tiers, step_ms = tiers[:within], step_ms[:within]
     slots = (tiers - batch).astype(np.float32)[:, None, None]
     gain = (np.minimum(demand, slots) @ _INCREMENTS).sum(axis=1) / len(demand)
     if row_ms is not None:
-        if curve.experts or curve.empty_row_ms is not None:  # a row that stays empty costs less
+        # A row that stays empty wakes no expert, and attends to nothing. To count on the latter
+        # gains only where attention is most of a row's time.
+        attends = curve.attention_ms(most)[1] > row_ms / 2
+        if attends or curve.experts or curve.empty_row_ms is not None:
             filled = most._replace(tier=tiers[:, None], filled=batch + demand[:, 0])
             step_ms = curve.step_ms(*filled).mean(axis=1)
         net_ms = gain * row_ms - step_ms

@@ -1,9 +1,9 @@
 """The host's guess at the bids that the device is about to make.
 
-A request's demand counts its tokens that save at least each of SAVINGS. The host knows only how
-the request stood two steps ago: its situation. So it keeps the demands that lately followed each
-situation, and deals them out to the batch in several scenarios. Until it has any, a request is
-taken to look as it last did, and an unbroken copy to go on.
+A request's demand counts its tokens that save at least each of SAVINGS, in rows of its own. The
+host knows only how the request stood two steps ago: its situation. So it keeps the demands that
+lately followed each situation, and deals them out to the batch in several scenarios. Until it has
+any, a request is taken to look as it last did, and an unbroken copy to go on.
 
 Each demand is a pair: the chain's, and what the lookup alone would have asked for. Steps with and
 without DSpark are kept apart. So are requests that edit, whose novel text soon gives way to a
@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 
 from hspark_kernels.common import TOP_LEVEL
 
-SAVINGS = np.exp2(np.arange(-28, 36, dtype=np.float32) / 4)  # in rows
+LEVELS_TO_DOUBLE = 4
+SAVINGS = np.exp2(np.arange(-28, 36, dtype=np.float32) / LEVELS_TO_DOUBLE)  # in rows
+PAYS = int(SAVINGS.searchsorted(1))  # the level of the tokens that are just worth their rows
 
 # Situations. The last three are copies, accepted to their last granted token, by their run.
 FIRST_STEP, SECOND_STEP, NOVEL, BROKEN, COPYING = range(5)
@@ -49,6 +51,14 @@ def demand_of(asks: NDArray[np.float32]) -> Ints:
     reached += np.arange(0, chains * bins, bins).reshape(*shape, 1)
     counts = np.bincount(reached.ravel(), minlength=chains * bins).reshape(*shape, bins)
     return chain - counts[..., :-1].cumsum(axis=-1)
+
+
+def net_of(demands: NDArray[np.float32], surcharges: NDArray[np.float64]) -> NDArray[np.float32]:
+    """The `demands` [requests, scenarios, savings] as the device's bids will rank them: in the
+    batch's mean rows, and less each request's surcharge."""
+    own = ((SAVINGS + surcharges[:, None]) / (1 + surcharges[:, None])).clip(*SAVINGS[[0, -1]])
+    levels = (PAYS + LEVELS_TO_DOUBLE * np.log2(own) + 0.5).astype(np.intp)
+    return demands[np.arange(len(demands))[:, None], :, levels].swapaxes(1, 2)
 
 
 class Forecast:
@@ -94,7 +104,7 @@ class Forecast:
     def guess(
         self, rows: Ints, cases: Ints, overhead: float, room: Ints, far: bool = False
     ) -> NDArray[np.float32]:
-        """The batch's demand [scenarios, 2, savings], from the latest demands or from as `far`
+        """The demands [requests, scenarios, 2, savings], from the latest ones or from as `far`
         back as they are kept. No request asks for more than its `room`."""
         copying = cases % SITUATIONS >= COPYING
         scenarios = min(max(DRAWS // len(rows), FEWEST_SCENARIOS), MOST_SCENARIOS)
@@ -109,7 +119,7 @@ class Forecast:
         kept = cases[:, None] * KEPT + (seen - 1 - age) % KEPT
         drawn = np.where(seen > 0, kept, self._rings + rows[:, None])
         most = room.clip(min=0).astype(np.float32)[:, None, None, None]
-        return np.minimum(self._demands.take(drawn, axis=0), most).sum(axis=0)
+        return np.minimum(self._demands.take(drawn, axis=0), most)
 
     def observe(self, cases: Ints, demand: Ints, room: Ints) -> None:
         """What requests in these `cases` went on to ask for. One whose token limit left little

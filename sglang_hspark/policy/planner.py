@@ -19,8 +19,18 @@ from sglang_hspark.policy.budget import (
     rates_of,
     slot_costs,
 )
-from sglang_hspark.policy.forecast import ALONE, CHAIN, COPY_RUNS, NOVEL, SITUATIONS, Forecast, Ints
-from sglang_hspark.policy.settings import BLOCK_ROWS, Setting
+from sglang_hspark.policy.forecast import (
+    ALONE,
+    CHAIN,
+    COPY_RUNS,
+    NOVEL,
+    PAYS,
+    SITUATIONS,
+    Forecast,
+    Ints,
+    net_of,
+)
+from sglang_hspark.policy.settings import Setting
 from sglang_hspark.policy.skipping import Choice, Skipper
 
 FEWEST_STEPS = 4  # of novel text, before its cost is believed
@@ -37,7 +47,8 @@ class Decision(NamedTuple):
     ms: float
     cases: Ints  # how the forecast saw each request
     price: float  # the survival at which a typical token is worth its slot
-    costs: Floats  # for `choose`
+    costs: Floats  # for `choose`, as is the next
+    own_costs: Floats  # [requests, 2]
 
 
 class Planner:
@@ -60,9 +71,11 @@ class Planner:
         self.forecast.admit(row, prompt, predicts)
         self._rests.clear()
 
-    def decide(self, curve: CostCurve, rows: Ints, room: Ints, most: Load, fixed: bool) -> Decision:
-        """`most` has the step's context and largest tier, and says whether DSpark may draft. If
-        `fixed`, the step is just that."""
+    def decide(
+        self, curve: CostCurve, rows: Ints, contexts: Ints, room: Ints, most: Load, fixed: bool
+    ) -> Decision:
+        """`most` has the step's largest tier, with every row at the mean of the `contexts`, and
+        says whether DSpark may draft. If `fixed`, the step is just that."""
         skips = self._skips and not fixed
         may_rest = skips and curve.lookup_ms > 0 and self.forecast.all_write(rows)
         if may_rest and self._rests and self._rests[-1].load.requests == len(rows):
@@ -70,17 +83,22 @@ class Planner:
             self._skipper.earn(step.load.drafts, step.ms)
             return step
 
-        rates, most_ms = self._rates(curve, most), self._most_ms(curve, rows, most)
-        overhead = rates.overhead_at(most)
+        rates, most_ms = self._rates(curve, contexts, most.drafts), self._most_ms(curve, rows, most)
+        overhead = rates.overhead
         cases, choice = self.forecast.cases_of(rows, overhead), Choice(most.drafts)
 
-        def budget(demand: NDArray[np.float32], drafts: bool) -> Budget:
-            row_ms = rates.row_ms if self._saves else None
-            return best_budget(demand, curve, most._replace(drafts=drafts), row_ms, most_ms)
+        def budget(demands: NDArray[np.float32], drafts: bool) -> Budget:
+            row_ms, surcharge_ms = rates.row_ms if self._saves else None, 0.0
+            if rates.surcharges.any():
+                paying = demands[..., PAYS].sum(axis=1)
+                surcharge_ms = rates.row_ms * (paying @ rates.surcharges) / max(paying.sum(), 1)
+                demands = net_of(demands, rates.surcharges)
+            load = most._replace(drafts=drafts)
+            return best_budget(demands.sum(axis=0), curve, load, row_ms, most_ms, surcharge_ms)
 
         def rest_saves(alone: Budget) -> float:
             """With DSpark or without: the lookup earns about as much beside a block as alone."""
-            bare = Load(len(rows), len(rows), most.context, drafts=False, rests=True)
+            bare = most._replace(tier=len(rows), drafts=False, rests=True)
             return -float(curve.step_ms(*bare)) - alone.net_ms if may_rest else 0.0
 
         saved_ms = 0.0
@@ -88,16 +106,16 @@ class Planner:
             weighs = skips and bool(curve.draft_ms)
             # A short memory would stop drafting after a bad patch, and then stay as it was.
             demand = self.forecast.guess(rows, cases, overhead, room, far=weighs)
-            best = budget(demand[:, CHAIN], True)
+            best = budget(demand[:, :, CHAIN], True)
             if weighs and best.ms > most_ms:
                 choice = Choice(False)
             elif weighs:
-                alone = budget(demand[:, ALONE], False)
+                alone = budget(demand[:, :, ALONE], False)
                 choice, saved_ms = self._skipper.choose(best, alone, cases), rest_saves(alone)
         load = most._replace(drafts=choice.drafts)
         if not load.drafts:
-            cases, rates = self.forecast.undrafted(cases), self._rates(curve, load)
-            best = budget(self.forecast.guess(rows, cases, overhead, room)[:, CHAIN], False)
+            cases, rates = self.forecast.undrafted(cases), self._rates(curve, contexts, False)
+            best = budget(self.forecast.guess(rows, cases, overhead, room)[:, :, CHAIN], False)
             saved_ms = rest_saves(best)
         load = load if fixed else load._replace(tier=best.tier)
         step = Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
@@ -115,32 +133,33 @@ class Planner:
 
     def _prices(
         self, curve: CostCurve, load: Load, rates: Rates, price: float
-    ) -> tuple[float, Floats]:
-        """The last two fields of a Decision, where a slot must yield `price` times its cost."""
+    ) -> tuple[float, Floats, Floats]:
+        """The last three fields of a Decision, where a slot must yield `price` times its cost."""
         tables = np.ones((2, self._chain))
         if self._saves:
             tables[0] = slot_costs(curve, rates, load, self._chain)
             tables[1] = later_costs(curve, rates, load, self._chain, self._row_cap)
-        overhead = rates.overhead_at(load)
+        overhead = rates.overhead
         novel_run = self._novel_run(curve, load, overhead, float(tables[1, 0]))
         lead = 2 * novel_run - USUAL_RUN  # where drafts are poor, a short match is little better
-        costs = Costs(price, *rates[1:3], novel_run, lead, rates.empty_slot)
+        costs = Costs(price, novel_run, lead, rates.empty_slot)
         slot, row = tables[:, min(TYPICAL_RUN.value, self._chain - 1)].tolist()
         value = value_torch(TYPICAL_RUN.value + lead, overhead, row)
-        return min(price * slot / value, 1), np.append(costs, tables)
+        own_costs = np.array([rates.overheads, rates.surcharges]).T
+        return min(price * slot / value, 1), np.append(costs, tables), own_costs
 
     def observe(self, cases: Ints, drafted: bool, granted: Ints, gained: Ints, run: Ints) -> None:
         """What a step gave its requests. One that ended in a long `run` was not novel text."""
         novel = (cases % SITUATIONS == NOVEL) & (run < COPY_RUNS[0])
         steps = int(novel.sum())
-        rows, gains = (granted[novel] + 1).clip(max=BLOCK_ROWS).sum(), gained[novel].sum()
+        rows, gains = (granted[novel].clip(max=self._gamma) + 1).sum(), gained[novel].sum()
         self._novel[int(drafted)] *= (1 - 1 / NOVEL_STEPS) ** steps
         self._novel[int(drafted)] += steps, rows, gains
 
-    def _rates(self, curve: CostCurve, load: Load) -> Rates:
+    def _rates(self, curve: CostCurve, contexts: Ints, drafts: bool) -> Rates:
         if not self._saves:
-            return Rates(1.0, 0.0, 0.0, 1.0)
-        return rates_of(curve, load.requests, load.context, self._row_cap, load.drafts)
+            return Rates(1.0, np.zeros(len(contexts)), np.zeros(len(contexts)))
+        return rates_of(curve, contexts, self._row_cap, drafts)
 
     def _most_ms(self, curve: CostCurve, rows: Ints, most: Load) -> float:
         """Wide steps keep only those waiting who write new text. Where they are half the batch or
@@ -150,7 +169,7 @@ class Planner:
         writers = np.count_nonzero(self.forecast.novel_steps[rows] >= WRITING_STEPS)
         if writers == 0 or len(rows) == 1:
             return math.inf
-        widest = curve.step_ms(len(rows) * BLOCK_ROWS, len(rows), most.context)
+        widest = curve.step_ms(*most._replace(tier=len(rows) * (self._gamma + 1), drafts=True))
         return max(len(rows) / writers, 2) * float(widest)
 
     def _novel_run(self, curve: CostCurve, load: Load, overhead: float, row: float) -> float:

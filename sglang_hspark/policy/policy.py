@@ -7,6 +7,7 @@ the host keeps only guesses, from results that the relay brings two steps late.
 graph pads the batch with a row that was never admitted, for which they change nothing.
 """
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -48,6 +49,17 @@ class Shape(NamedTuple):
     row_cap: int  # the largest tier
     drafter: bool = True  # else the lookup is alone
 
+    def history_columns(self, respells: bool) -> tuple[int, int]:
+        """The tokens that a row of the history holds before its prompt, and from there on."""
+        room = room_for(self.context) * respells + prediction_room(self.context)
+        # Scratch for `accept`, past an end that overlap scheduling can overshoot by a token.
+        return room, self.context + 1 + self.chain + 1
+
+    @property
+    def history_bytes(self) -> int:
+        """The most that the history takes on the device."""
+        return self.pool * sum(self.history_columns(respells=True)) * torch.int32.itemsize
+
 
 class Plan(NamedTuple):
     rows: Ints  # the batch, by pool row
@@ -56,7 +68,7 @@ class Plan(NamedTuple):
     span: int  # no history in the batch is longer, with what lies before its prompt
     cases: Ints  # how the forecast saw each request
     drafts: bool  # whether DSpark runs. If not, `propose` is given the `empty_block`
-    context: int  # tokens that the batch holds, about
+    contexts: Ints  # tokens that each request holds, but for the gain of the step in flight
     rests: bool = False  # if so nothing is looked up, and the block is each request's chain
 
     @property
@@ -66,7 +78,14 @@ class Plan(NamedTuple):
 
     @property
     def load(self) -> Load:
-        return Load(self.tier, len(self.rows), self.context, self.drafts, rests=self.rests)
+        """As if its requests were all alike."""
+        context = int(self.contexts.sum())
+        return Load(self.tier, len(self.rows), context, self.drafts, rests=self.rests)
+
+    def load_with(self, curve: CostCurve, contexts: Ints, granted: Ints) -> Load:
+        """As the step ran, once its requests' true `contexts` and their grants are known."""
+        known = {"tier": self.tier, "drafts": self.drafts, "rests": self.rests}
+        return curve.load_of(contexts, granted + 1, **known)
 
 
 class Proposal(NamedTuple):
@@ -94,16 +113,16 @@ class Policy:
         self._respeller = None
         if tokenizer is not None and "respelling" in ideas:
             self._respeller = Respeller(tokenizer, shape.pool, shape.vocab)
-        # Scratch for `accept`, past an end that overlap scheduling can overshoot by a token.
-        capacity = shape.context + 1 + shape.chain + 1
-        room = room_for(shape.context) * bool(self._respeller) + prediction_room(shape.context)
+        room, capacity = shape.history_columns(respells=bool(self._respeller))
         self.history = History.empty(shape.pool, room, capacity, device)
         prior = getattr(calibration or Calibration.load(), setting.prior)
         weights = [getattr(prior, term) for term in TERMS]
         self.model = Model.unlearned(torch.tensor(weights, dtype=torch.float32, device=device))
-        # The two sizes of `allocate`, then the costs of `choose`.
-        terms = 2 + DEPTHS.value + 2 * shape.chain
-        self._terms = torch.zeros(terms, dtype=torch.float32, device=device)
+        # One copy a step brings the two sizes of `allocate` and both kinds of cost for `choose`.
+        parts = [2, DEPTHS.value + 2 * shape.chain, 2 * shape.pool]
+        self._terms = torch.zeros(sum(parts), dtype=torch.float32, device=device)
+        self._sizes, self._costs, own_costs = self._terms.split(parts)
+        self._own_costs = own_costs.view(shape.pool, 2)
         self._relay: Relay[tuple[Plan, Ints, Ints]] = Relay(device)
         self._planner = Planner(shape.pool, shape.gamma, shape.chain, shape.row_cap, setting)
         self._forecast = self._planner.forecast
@@ -114,7 +133,7 @@ class Policy:
         self._length = np.zeros(shape.pool, np.int64)  # at most one step behind the device's
         self._limit = np.zeros(shape.pool, np.int64)
         self._gained = np.zeros(shape.pool, np.int64)  # in the last step whose results came
-        self.filled = 0  # that step's rows, without the empty ones
+        self.finished = Load(1, 1, 0)  # that step, as it ran
         self._speculates = np.zeros(shape.pool, bool)
         self._allowed = np.full(shape.pool, shape.chain + 1)
         self._width = np.zeros(shape.pool, np.int32)  # as the device has it
@@ -162,21 +181,25 @@ class Policy:
         device. A step whose `tier` is dictated drafts if it may."""
         self._take_in_results()
         batch, shape = np.asarray(rows, dtype=np.int64), self.shape
-        size, context = len(batch), int(self._length[batch].sum())
+        size, contexts = len(batch), self._length[batch]
         self._send_widths(batch)
         room = np.minimum(self._room(batch), self._width[batch] - 1)
         drafts = shape.drafter and bool(self._speculates[batch].any())
-        most = Load(tier or shape.row_cap, size, context, drafts)
-        step = self._planner.decide(self.curve, batch, room, most, fixed=tier is not None)
+        known = {"tier": tier or shape.row_cap, "drafts": drafts, "filled": math.inf}
+        most = self.curve.load_of(contexts, np.ones_like(batch), **known)
+        step = self._planner.decide(self.curve, batch, contexts, room, most, fixed=tier is not None)
         if self._respeller:
             for row, ids in self._respeller.advance(step.ms):
                 self._prepend(row, ids)
-        _send(np.append((size, step.load.tier), step.costs).astype(np.float32), self._terms)
-        length = np.minimum(self._length[batch] + shape.chain + 1, shape.context + 1)
+        own_costs = np.zeros((shape.pool, 2))
+        own_costs[batch] = step.own_costs
+        terms = (size, step.load.tier), step.costs, own_costs.ravel()
+        _send(np.concatenate(terms, dtype=np.float32), self._terms)
+        length = np.minimum(contexts + shape.chain + 1, shape.context + 1)
         span = int((length - self._start[batch]).max())
         tier, drafts = step.load.tier, step.load.drafts
         return self.adopt(
-            Plan(batch, tier, step.price, span, step.cases, drafts, context, step.load.rests)
+            Plan(batch, tier, step.price, span, step.cases, drafts, contexts, step.load.rests)
         )
 
     def adopt(self, plan: Plan) -> Plan:
@@ -201,11 +224,11 @@ class Policy:
             if rest.bare:
                 return Proposal(rows, *self._rests.anchors(len(rows)))
             chains = self._rests.blocks(rows, block, confidence)
-            return Proposal(rows, chains, allocate(chains.bid, self._terms[:2]))
+            return Proposal(rows, chains, allocate(chains.bid, self._sizes))
         candidates = lookup(self.history, rows, block, self.shape.chain, span, self._search)
         prices = self._price(candidates, confidence, greedy)
-        chains = choose(candidates, prices, greedy, self.history.length, rows, self._terms[2:])
-        return Proposal(rows, chains, allocate(chains.bid, self._terms[:2]))
+        chains = choose(candidates, prices, greedy, self._own_costs, rows, self._costs)
+        return Proposal(rows, chains, allocate(chains.bid, self._sizes))
 
     def commit(self, proposal: Proposal, verdicts: Tensor) -> Gains:
         """Accept against the target's `verdicts`, one for each row of the tier, and learn."""
@@ -245,7 +268,9 @@ class Policy:
             self._forecast.observe(plan.cases, demand, room - self._gained[plan.rows])
             self._planner.observe(plan.cases, plan.drafts, granted, gained, run)
             self._forecast.follow(rows, demand[stayed], run[stayed], (gained > granted)[stayed])
-        self._gained[plan.rows], self.filled = gained, int((granted + 1).sum())
+        contexts = np.where(stayed, self._length[plan.rows], plan.contexts)
+        self.finished = plan.load_with(self.curve, contexts, granted)
+        self._gained[plan.rows] = gained
         self._length[rows] += gained[stayed]
         if self._respeller:
             wrote = stayed & (run < QUOTING_RUN)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 LONGEST_CHAIN = 255
-BLOCK_ROWS = 8  # a request's rows in DSpark's widest step
+BLOCK_ROWS = 8  # the anchor and a usual block. A shortage of KV slots narrows no request further
 
 # What ours adds to the paper's, beside longer chains and matches. docs/method.md explains each.
 IDEAS = (

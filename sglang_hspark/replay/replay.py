@@ -111,12 +111,12 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
     done = np.zeros(shape.pool, np.int64)  # output tokens so far
     prompt, total, place = np.zeros((3, shape.pool), np.int64)
     outputs = np.zeros((shape.pool, shape.context), np.int64)
-    offset, emitted, prefilled = np.arange(shape.chain + 1), 0, 0
+    offset = np.arange(shape.chain + 1)
     while True:
+        admitted = []
         for row in range(shape.pool):
             while row not in running and waiting:
-                trace = waiting.popleft()
-                emitted, prefilled = emitted + 1, prefilled + trace.new_tokens
+                admitted.append(trace := waiting.popleft())
                 if len(trace.output_ids) > 1:
                     anchor = torch.tensor(trace.output_ids[0])
                     policy.admit(row, trace.prompt_ids, anchor, shape.context)
@@ -145,19 +145,23 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
         gains = policy.commit(proposal, torch.from_numpy(verdicts))
         policy.report(plan, proposal, gains)
 
-        tier = plan.tier
+        granted = proposal.slots.granted.numpy()
+        load = plan.load_with(curve, (prompt + done)[rows], granted)
         if isinstance(policy, Oracle):
-            tiers = tiers_up_to(tier, curve.tier_tokens)
-            tier = tiers[tiers.searchsorted(len(verdicts))]
-        load = plan.load._replace(tier=tier, context=int((prompt + done)[rows].sum()))
-        ms = curve.charged_ms(load, proposal.slots.granted.numpy() + 1)
+            tiers = tiers_up_to(plan.tier, curve.tier_tokens)
+            load = load._replace(tier=tiers[tiers.searchsorted(len(verdicts))])
+        ms = curve.charged_ms(load._replace(after_prefill=bool(admitted)), granted + 1)
         gained = np.minimum(gains.length.numpy(), (total - done)[rows])
         done[rows] += gained
         for row in rows[done[rows] == total[rows]].tolist():
             del running[row]
         # Requests of one token never run, so those that end the queue count with the last step.
         while waiting and len(waiting[0].output_ids) == 1:
-            emitted, prefilled = emitted + 1, prefilled + waiting.popleft().new_tokens
-        ms += prefilled * curve.prefill_token_ms
-        yield Step(plan, proposal, gains, emitted + int(gained.sum()), ms, place[rows].tolist())
-        emitted = prefilled = 0
+            admitted.append(waiting.popleft())
+        if admitted:
+            cached, new = zip(
+                *((own.cached_tokens, own.new_tokens) for own in admitted), strict=True
+            )
+            ms += curve.prefill_ms(curve.prefill_of(cached, new))
+        emitted = len(admitted) + int(gained.sum())
+        yield Step(plan, proposal, gains, emitted, ms, place[rows].tolist())

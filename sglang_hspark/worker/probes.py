@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_hspark.cost.curve import CostCurve, Experts, Load
+from sglang_hspark.cost.curve import CostCurve, Experts, Load, Window
 from sglang_hspark.cost.measure import SHORT, Limits, measure_curve
 from sglang_hspark.policy.tiers import tiers_up_to
 from sglang_hspark.wishes import Wishes
@@ -42,13 +42,20 @@ def _admit(worker: "HybridSparkWorker", load: Load) -> torch.Tensor:
     return anchors
 
 
+def _kv_tokens(worker: "HybridSparkWorker") -> int:
+    """The slots that every KV pool has. Where all of a model's layers have a sliding window, its
+    pool gives a `size` of 0, which is that of its part for full attention."""
+    sizes = [each.token_to_kv_pool.size for each in worker.runners]
+    return min(filter(None, [*sizes, worker.model_runner.max_total_num_tokens]))
+
+
 def _spread(worker: "HybridSparkWorker", slots: torch.Tensor) -> None:
     """Fills `slots` [requests, context] of the slot table, in whole pages."""
     pools, page = [each.token_to_kv_pool for each in worker.runners], worker.model_runner.page_size
     if not any(pool.post_capture_active for pool in pools):  # else it has no memory yet
         whole = slots[:, : slots.shape[1] // page * page]
         places = torch.arange(whole.numel(), device=slots.device).view(whole.shape)
-        whole.copy_(places % (min(pool.size for pool in pools) // page * page))
+        whole.copy_(places % (_kv_tokens(worker) // page * page))
 
 
 def _time_step(worker: "HybridSparkWorker", load: Load) -> float:
@@ -77,7 +84,9 @@ def _time_step(worker: "HybridSparkWorker", load: Load) -> float:
     return get_parallel().tp_group.broadcast_object(ms, src=0)
 
 
-def measure(worker: "HybridSparkWorker", tier_tokens: int, experts: Experts | None) -> CostCurve:
+def measure(
+    worker: "HybridSparkWorker", tier_tokens: int, experts: Experts | None, window: Window | None
+) -> CostCurve:
     """Every rank runs the same steps, and is told rank 0's times."""
     shape = worker.policy.shape
     torch.get_device_module(worker.device).synchronize()  # the pools were filled on another stream
@@ -88,8 +97,9 @@ def measure(worker: "HybridSparkWorker", tier_tokens: int, experts: Experts | No
         context=max(shape.context - worker.width - 1, shape.context // 2),
         drafter=shape.drafter,
         skips_empty_rows=worker.device == "cpu",
+        kv_tokens=_kv_tokens(worker),
     )
-    curve = measure_curve(lambda load: _time_step(worker, load), limits, experts)
+    curve = measure_curve(lambda load: _time_step(worker, load), limits, experts, window)
     if worker.verifies_in_graphs:
         return curve
     lightest = Load(1, 1, min(SHORT, limits.context), drafts=False)

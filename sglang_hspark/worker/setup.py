@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import torch
@@ -36,9 +37,12 @@ def setup_of(worker: "HybridSparkWorker", table: object) -> dict[str, str]:
         "configs": _digest([config.hf_config.to_json_string() for config in configs]),
         "hardware": _hardware(worker.device),
         "torch": torch.__version__,
+        **{package: version(package) for package in ("sglang", "sglang-hspark")},
         "dtype": runner.dtype,
         "quantization": configs[0].quantization,
         "kv_cache_dtype": get_model().kv_cache_dtype,
+        "page_size": runner.page_size,
+        "context": configs[0].context_len,
         "parallel": f"tp {parallel.tp_size}, ep {parallel.moe_ep_size}",
         "attention": type(verifying_backend(runner)).__name__,
         "graphs": worker.verifies_in_graphs,

@@ -1,15 +1,12 @@
 """Keeps the policy's cost curve: finds it at start-up, and refines it from served steps.
 
-A step's time runs from the end of the step before to its own, on the device's clock. That is
-what it cost whether the device was busy or waiting for the host. The first step after a prefill
-has no such time. Rank 0 alone learns, and all ranks take its curve at the same step.
+Tensor-parallel ranks must plan alike, so they all take rank 0's curve, at the same steps.
 """
 
 import logging
-import math
 import time
-from collections import deque
-from threading import Thread
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -18,14 +15,15 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from sglang.srt.speculative.dspark_components.dspark_sps import load_sps_table_from_path
 
 from sglang_hspark.cost.cache import CurveCache
-from sglang_hspark.cost.curve import CostCurve, Experts, Load
-from sglang_hspark.cost.learner import WINDOW, Learner
+from sglang_hspark.cost.curve import CostCurve, Experts, Window
+from sglang_hspark.cost.prefill import with_first_guess
+from sglang_hspark.cost.refiner import Refiner
 from sglang_hspark.cost.routing import typical_experts
 from sglang_hspark.cost.sps import curve_of_table
+from sglang_hspark.cost.stopwatch import HostEvent, Stopwatch
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.experts.config import experts_of
 from sglang_hspark.options import options_of
-from sglang_hspark.policy.policy import Plan
 from sglang_hspark.policy.relay import LAG
 from sglang_hspark.worker import probes
 from sglang_hspark.worker.setup import setup_of
@@ -36,44 +34,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 GRAPH_TIER_ROWS = 8
-SAVE_SECONDS = 10
-
-
-class _HostEvent:
-    """A CPU's work is done when its launch returns."""
-
-    def record(self) -> None:
-        self.seconds = time.perf_counter()
-
-    def synchronize(self) -> None:
-        """There is nothing to wait for."""
-
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return 1e3 * (end.seconds - self.seconds)
-
-
-class Stopwatch:
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._last_end: Any = None
-        self._under_way: deque[tuple[Load, Any, Any]] = deque()
-
-    def interrupt(self) -> None:
-        self._last_end = None
-
-    def lap(self, load: Load) -> tuple[Load, float] | None:
-        """Marks the end of this step. Gives the step two before, which has ended, and its time."""
-        end = _HostEvent() if self._device == "cpu" else torch.cuda.Event(enable_timing=True)
-        end.record()
-        self._under_way.append((load, self._last_end, end))
-        self._last_end = end
-        if len(self._under_way) <= LAG:
-            return None
-        load, start, end = self._under_way.popleft()
-        if start is None:
-            return None
-        end.synchronize()
-        return load, start.elapsed_time(end)
 
 
 class StepCosts:
@@ -81,9 +41,9 @@ class StepCosts:
 
     def __init__(self, worker: "HybridSparkWorker") -> None:
         self._policy, self._ranks = worker.policy, get_parallel().tp_group
-        self._stopwatch, self._leads = Stopwatch(worker.device), self._ranks.rank_in_group == 0
-        self._window: list[tuple[Load, float]] = []
-        self._learner, self._saved_at = None, -math.inf
+        self._leads = self._ranks.rank_in_group == 0
+        cuda_event = partial(torch.cuda.Event, enable_timing=True)
+        self.stopwatch = Stopwatch(HostEvent if worker.device == "cpu" else cuda_event, LAG)
         given = options_of(worker.server_args).cost_curve
         tier_tokens = given.tier_tokens if given else 1
         tier_tokens = GRAPH_TIER_ROWS if worker.verifies_in_graphs else tier_tokens
@@ -91,49 +51,51 @@ class StepCosts:
         lookup_ms = 0.0 if worker.verifies_in_graphs else curve.lookup_ms  # a graph never rests
         curve = msgspec.structs.replace(curve, tier_tokens=tier_tokens, lookup_ms=lookup_ms)
         self._policy.curve = curve
-        if not given:
-            self._learner = Learner(curve)
+        self._refiner = None if given else Refiner(curve, worker.policy.shape.context)
 
     def _first_curve(self, worker: "HybridSparkWorker", tier_tokens: int) -> CostCurve:
         """From the cache, else from DSpark's table, else measured."""
         start, routed = time.perf_counter(), experts_of(worker.model_runner.model_config.hf_config)
-        experts = typical_experts(*routed) if routed else None
+        experts, window = typical_experts(*routed) if routed else None, _window(worker.model_runner)
         table = _table(experts)
         self._cache = CurveCache(setup_of(worker, table))
         if curve := self._ranks.broadcast_object(self._leads and self._cache.load(), src=0):
-            origin = "read from"
+            origin = f"read from {self._cache.path}"
         else:
-            curve = table or probes.measure(worker, tier_tokens, experts)
-            curve = msgspec.structs.replace(curve, tier_tokens=tier_tokens)
-            curve = self._ranks.broadcast_object(curve, src=0)
+            if table:
+                curve = msgspec.structs.replace(table, tier_tokens=tier_tokens, window=window)
+            else:
+                curve = probes.measure(worker, tier_tokens, experts, window)
+            curve = self._ranks.broadcast_object(with_first_guess(curve), src=0)
             measured = f"measured in {time.perf_counter() - start:.1f} s"
-            origin = ("taken from DSpark's table" if table else measured) + ", and kept in"
-            if self._leads:
-                self._cache.save(curve)
+            origin = "taken from DSpark's table" if table else measured
+            if self._leads and self._cache.save(curve):
+                origin += f", and kept in {self._cache.path}"
         if self._leads:
-            logger.info("HYBRID_SPARK: the cost curve was %s %s", origin, self._cache.path)
+            logger.info("HYBRID_SPARK: the cost curve was %s", origin)
         return msgspec.structs.replace(curve, measured_on={})
 
-    def interrupt(self) -> None:
-        """Other work comes before the next step's end: the drafter catches up, or a prefill runs,
-        as one does after every idle spell."""
-        self._stopwatch.interrupt()
+    def after_prefill(self, cached: Sequence[int], new: Sequence[int]) -> None:
+        """All the device work has been launched for a pass in which each request added so many
+        `new` tokens to its `cached` ones."""
+        if self._refiner:
+            self.stopwatch.end_prefill(self._policy.curve.prefill_of(cached, new))
 
-    def after_step(self, plan: Plan) -> None:
-        """All of its device work has been launched. What happens here follows from the order of
-        the steps alone, so the ranks meet."""
-        if self._learner is None:
+    def after_step(self) -> None:
+        """All of its device work has been launched. The lap that comes back is of the very step
+        whose results the policy has just taken in."""
+        if not self._refiner or not (lap := self.stopwatch.end_step()):
             return
-        if timed := self._stopwatch.lap(plan.load):
-            load, ms = timed  # of the very step whose results the policy has just taken in
-            self._window.append((load._replace(filled=self._policy.filled), ms))
-        if len(self._window) == WINDOW:
-            window, self._window = self._window, []
-            curve = self._learner.refine(window) if self._leads else None
+        if curve := self._refiner.add(lap, self._policy.finished):
             self._policy.curve = self._ranks.broadcast_object(curve, src=0)
-            if curve and time.monotonic() > self._saved_at + SAVE_SECONDS:
-                self._saved_at = time.monotonic()
-                Thread(target=self._cache.save, args=[curve], daemon=True).start()
+            if self._leads:
+                self._cache.save_soon(curve)
+
+
+def _window(runner: Any) -> Window | None:
+    """The target's sliding window, if a request can outgrow it. Its times are still to be found."""
+    tokens = runner.sliding_window_size or 0
+    return Window(tokens=tokens) if 0 < tokens < runner.model_config.context_len else None
 
 
 def _table(experts: Experts | None) -> CostCurve | None:

@@ -69,22 +69,24 @@ class HybridSparkWorker(DraftingWorker):
         free_gb = self._tp_sync.available_memory_gb(
             SpecTpSyncSite.DSPARK_MEM, self.device, self.gpu_id, group=self._draft_graph_group
         )
-        tapped = self.draft_model.num_context_features if self._hosts_draft else 0
-        row = memory.bytes_per_row(config, logits_dtype, tapped)
-        cap = memory.row_cap(int(free_gb * 2**30), row, runner.max_running_requests, self.width)
-        for capturer in filter(
-            None, (get_global_experts_capturer(), get_global_indexer_capturer())
-        ):
-            cap = min(cap, len(capturer.device_cache.buffer))
-        return Shape(
+        shape = Shape(
             pool=len(runner.req_to_token_pool.req_to_token),
             context=config.context_len,
             vocab=config.vocab_size,
             gamma=self.gamma,
             chain=self.width - 1,
-            row_cap=cap,
+            row_cap=0,
             drafter=self._hosts_draft,
         )
+        free = int(free_gb * 2**30) - shape.history_bytes  # the policy is still to be built
+        tapped = self.draft_model.num_context_features if self._hosts_draft else 0
+        row = memory.bytes_per_row(config, logits_dtype, tapped)
+        cap = memory.row_cap(free, row, runner.max_running_requests, self.width)
+        for capturer in filter(
+            None, (get_global_experts_capturer(), get_global_indexer_capturer())
+        ):
+            cap = min(cap, len(capturer.device_cache.buffer))
+        return shape._replace(row_cap=cap)
 
     def init_cuda_graphs(self) -> None:
         """The last stage of SGLang's set-up, so the first at which a step can be timed."""
@@ -134,23 +136,26 @@ class HybridSparkWorker(DraftingWorker):
 
     def _admit(self, batch: ScheduleBatch, on_publish: Publish) -> GenerationBatchResult:
         """Every way into a pool row leads through here: new, cached, chunked or retracted."""
-        self.costs.interrupt()
-        self.verifier.catch_up()
+        if self.verifier.catch_up() or batch.after_idle_gap:
+            self.costs.stopwatch.restart()
         result = self.prefill(batch, on_publish)
         for req, anchor in zip(batch.reqs, result.next_token_ids, strict=True):
             if req is not batch.chunked_req:
                 policies.admit(self.policy, req, anchor)
                 note_prefill(req)
+        self.costs.after_prefill(batch.prefix_lens, batch.extend_lens)
         return result
 
     def _forward_decode(
         self, batch: ScheduleBatch, on_publish: Publish, grammar_barrier: Callable[[], None] | None
     ) -> GenerationBatchResult:
+        if batch.after_idle_gap:
+            self.costs.stopwatch.interrupt()
         rows = [req.kv.req_pool_idx for req in batch.reqs]
         self.policy.narrow(rows, reserve.take_widths(batch.reqs))
         plan = self.policy.plan(rows)
         result = self.step(plan, batch, grammar_barrier)
-        self.costs.after_step(plan)
+        self.costs.after_step()
         if on_publish is not None:
             on_publish(result.new_seq_lens)
         return result
@@ -169,7 +174,7 @@ class HybridSparkWorker(DraftingWorker):
         if batch.seq_lens.is_cuda:
             batch.seq_lens.record_stream(torch.cuda.current_stream())
         if not plan.bare and self.verifier.catch_up():
-            self.costs.interrupt()
+            self.costs.stopwatch.interrupt()
         block, graphs = self._block(plan, batch)
         anchor = batch.spec_info.bonus_tokens
         places = Places(stages.table, batch.req_pool_indices, batch.seq_lens, anchor)

@@ -9,12 +9,14 @@ from hspark_kernels.price import Prices
 from support.kernels import ROUNDING, both, random_step
 
 
-def choose(candidates, prices, greedy, price, overhead=0, per_token=0, slots=None, **costs):
-    """Request i has 1000 x i tokens of context."""
+def choose(candidates, prices, greedy, price, overhead=0, surcharge=0, slots=None, **costs):
+    """`overhead` and `surcharge` are each one number, or one for each request."""
     slots = slots or [1] * prices.survival.shape[2]
-    costs = torch.tensor([*Costs(price, overhead, per_token, **costs), *slots, *slots]).float()
-    rows = torch.arange(len(greedy))
-    inputs = candidates, prices, greedy, 1000 * rows.int(), rows, costs
+    costs = torch.tensor([*Costs(price, **costs), *slots, *slots]).float()
+    rows, own_costs = len(greedy) - torch.arange(len(greedy)), torch.zeros(len(greedy) + 1, 2)
+    for column, values in enumerate((overhead, surcharge)):
+        own_costs[rows, column] = torch.tensor(values).float()
+    inputs = candidates, prices, greedy, own_costs, rows, costs
     return both(choose_triton, choose_torch, *inputs, **ROUNDING)
 
 
@@ -40,7 +42,9 @@ def graft(survival, greedy, price, **more):
 def test_the_chosen_candidate_is_passed_on_whole(seed, gamma, chain, price, overhead, experts):
     candidates, _, greedy, prices = random_step(seed, 4, gamma, chain)
     slots = [1 + experts / (1 + depth) for depth in range(chain)]
-    chains = choose(candidates, prices, greedy, price, overhead, overhead / 1e4, slots)
+    overheads, surcharges = [overhead * (1 + at / 10) for at in range(4)], [-0.6, 0, 0.1, 3]
+    chains = choose(candidates, prices, greedy, price, overheads, surcharges, slots, empty_slot=0.3)
+    assert (chains.bid[chains.survival == 0] == 0).all()
     assert (chains.bid.diff() <= 0).all()
     for i, j in enumerate(chains.graft.tolist()):
         assert chains.tokens[i].equal(candidates.tokens[i, j])
@@ -84,9 +88,27 @@ def test_a_copy_that_keeps_breaking_is_dearer_to_get_later_than_a_sure_one():
     assert shaky / (1 - shaky) > 1.5 * sure / (1 - sure)
 
 
-def test_a_request_with_more_context_bids_more():
-    short, long = choose_among([[[0.5, 0.4], [0, 0]]] * 2, True, 1, 20, 0.01).bid
+def test_a_request_whose_steps_cost_more_bids_more():
+    short, long = choose_among([[[0.5, 0.4], [0, 0]]] * 2, True, 1, [20, 30]).bid
     assert (long > short).all()
+
+
+@pytest.mark.parametrize("greedy", [True, False])
+def test_a_token_bids_its_saving_less_what_its_own_context_adds_to_a_row(greedy):
+    """A row takes 0.2 for its slot, and attention takes 0.05 or 1.55: 0.8 on average."""
+    survival = [[[0.95, 0.5, 0.1], [0] * 3]] * 2
+    chains = choose_among(survival, greedy, 1, 0, [-0.75, 0.75], empty_slot=0.2)
+    short, long = (chains.bid / (1 - chains.bid)).tolist()
+    assert short == pytest.approx([0.95 * 0.25 + 0.75, 0.5 * 0.25 + 0.75, 0])
+    assert long == pytest.approx([0.95 * 1.75 - 0.75, 0, 0])
+    asks = chains.asks[:, 0, 0]
+    assert (asks / (1 - asks)).tolist() == pytest.approx([0.95, 0.95])
+
+
+@pytest.mark.parametrize("greedy", [True, False])
+def test_a_long_unsure_copy_loses_where_the_context_makes_rows_dear(greedy):
+    survival = [[[0.3] * 6, [0.95, 0, 0, 0, 0, 0]]] * 2
+    assert choose_among(survival, greedy, 1, 20, [-0.9, 9]).graft.tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(("greedy", "same"), [(True, False), (False, True)])

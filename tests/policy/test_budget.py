@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from sglang_hspark.cost.curve import CostCurve, Load
+from sglang_hspark.cost.curve import CostCurve, Load, Window
 from sglang_hspark.policy.budget import best_budget, rates_of, slot_costs
-from sglang_hspark.policy.forecast import CHAIN, KEPT, SAVINGS, Forecast, demand_of
+from sglang_hspark.policy.forecast import CHAIN, KEPT, PAYS, SAVINGS, Forecast, demand_of, net_of
 from support.traces import MOE
 
 ROOMY = np.array([999])
@@ -55,9 +56,28 @@ def test_a_tier_holds_every_anchor_and_no_more_than_it_may(batch, chain, row_cap
 
 
 def test_a_requests_overhead_is_its_share_of_the_step():
-    assert rates_of(CURVE, 2, 0, 100, True) == pytest.approx((1, 5, 0, 1))
+    rates = rates_of(CURVE, np.zeros(2), 100, True)
+    assert (rates.row_ms, rates.overhead, rates.empty_slot) == pytest.approx((1, 5, 1))
     flat = CostCurve(base_ms=10, verify_tokens=[0, 100], verify_ms=[0, 0])
-    assert rates_of(flat, 2, 0, 1, True).overhead == pytest.approx(1999)
+    assert rates_of(flat, np.zeros(2), 1, True).overhead == pytest.approx(1999)
+
+
+def test_a_row_costs_what_its_own_request_attends_to():
+    window = Window(tokens=1000, per_token_ms=0.01, per_row_token_ms=1e-3)
+    curve = replace(CURVE, per_context_token_ms=1e-3, per_row_context_token_ms=1e-4, window=window)
+    rates = rates_of(curve, np.array([500, 100_000]), 100, True)
+    assert rates.row_ms * (1 + rates.surcharges) == pytest.approx([1.55, 12])
+    assert rates.row_ms * rates.empty_slot == pytest.approx(1)
+    assert rates.row_ms * np.diff(rates.overheads) == pytest.approx(99.5 + 5)
+
+
+def test_the_host_ranks_each_requests_savings_as_the_device_does():
+    demands = np.stack([demand([[5, 1.1, 0.55]])] * 2)
+    cheap, dear = net_of(demands, np.array([-0.8, 3]))[:, 0]
+    assert cheap[PAYS] == dear[PAYS] == 2
+    # What is left after the surcharges is 1.8, 1.02 and 0.91; and 17, 1.4 and less than nothing.
+    assert cheap[SAVINGS.searchsorted([0.5, 1.4, 2])].tolist() == [3, 1, 0]
+    assert dear[SAVINGS.searchsorted([0.01, 16, 22])].tolist() == [2, 1, 0]
 
 
 @pytest.mark.parametrize(("most_ms", "tier"), [(math.inf, 22), (17, 6), (16, 6), (1, 4)])
@@ -75,7 +95,7 @@ def test_without_graphs_a_batch_with_no_drafts_runs_a_row_each(batch):
 
 def test_experts_make_a_deep_slot_cheap_until_the_batch_has_woken_them_all():
     def costs(curve, batch):
-        rates = rates_of(curve, batch, 0, 8192, True)
+        rates = rates_of(curve, np.zeros(batch), 8192, True)
         return slot_costs(curve, rates, Load(8 * batch, batch, 0), 255)
 
     alone, crowded = costs(MOE, 1), costs(MOE, 128)
@@ -87,7 +107,7 @@ def test_experts_make_a_deep_slot_cheap_until_the_batch_has_woken_them_all():
 
 def guess_for(forecast, rows, overhead):
     cases = forecast.cases_of(rows, overhead)
-    return forecast.guess(rows, cases, overhead, ROOMY)[:, CHAIN], cases
+    return forecast.guess(rows, cases, overhead, ROOMY)[0, :, CHAIN], cases
 
 
 def copying_request(forecast, row, then, overhead=20):

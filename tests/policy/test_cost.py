@@ -33,6 +33,14 @@ SECOND = STORED | {
     "experts": EXPERTS,
     "measured_on": {"model": "any"},
 }
+THIRD = SECOND | {
+    "version": 3,
+    "experts": None,
+    "window": {"tokens": 100, "per_token_ms": 0.01, "per_row_token_ms": 0.002},
+    "prefill_pass_ms": 12,
+    "prefill_attention": 0.5,
+    "after_prefill_ms": 2,
+}
 
 
 def load(tmp_path, text, encoding="utf-8"):
@@ -69,7 +77,9 @@ def test_a_bad_curve_is_refused_with_the_cause(tmp_path, change, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 3}, "version is 3"),
+        ({"version": 4}, "version is 4"),
+        ({"window": {"tokens": 0}}, "window.tokens"),
+        ({"prefill_attention": -1}, "prefill_attention"),
         ({"lookup_ms": 5}, "lookup_ms is a part of base_ms"),
         ({"draft_ms": [1]}, "draft_requests and draft_ms need"),
         ({"draft_ms": [], "draft_requests": []}, "draft_requests and draft_ms need"),
@@ -78,7 +88,7 @@ def test_a_bad_curve_is_refused_with_the_cause(tmp_path, change, cause):
         ({"experts": EXPERTS | {"apart": [2, 1]}}, "apart must not fall"),
     ],
 )
-def test_bad_fields_of_the_second_format_are_refused(tmp_path, change, cause):
+def test_bad_fields_of_the_later_formats_are_refused(tmp_path, change, cause):
     with pytest.raises(ValueError, match=cause):
         load(tmp_path, json.dumps(SECOND | change))
 
@@ -93,6 +103,36 @@ def test_the_second_format_by_hand(tmp_path):
     assert curve.charged_ms(Load(4, 2, 1000, False), np.array([1, 1])) == pytest.approx(
         dense + 49.9
     )
+
+
+@pytest.mark.parametrize(
+    ("stored", "charged"),
+    [
+        (STORED, [131.441, 127.48100000000001]),
+        (SECOND, [1504.8685, 325.0321]),
+        (SECOND | {"experts": None, "empty_row_ms": 0.001}, [1439.7355, 259.8971]),
+    ],
+)
+def test_the_first_two_formats_charge_what_they_always_did(stored, charged):
+    """Every row is charged for the mean context, and a prefill for its tokens alone."""
+    curve, contexts = msgspec.convert(stored, CostCurve), np.array([100_000, 501, 20_000])
+    steps = (272, True, np.array([1, 256, 8])), (48, False, np.array([30, 1, 2]))
+    for (tier, drafts, rows), ms in zip(steps, charged, strict=True):
+        step = curve.load_of(contexts, rows, tier=tier, drafts=drafts, after_prefill=True)
+        assert curve.charged_ms(step, rows) == ms
+    assert curve.prefill_ms(curve.prefill_of([0, 9000], [300, 100])) == 6
+
+
+def test_the_third_format_by_hand(tmp_path):
+    curve, rows = load(tmp_path, json.dumps(THIRD)), np.array([3, 1])
+    step = curve.load_of(np.array([50, 1000]), rows, tier=10, drafts=False, after_prefill=True)
+    full = 0.001 * 1050 + 0.0001 * (3 * 50 + 1000)
+    sliding = 0.01 * (50 + 100) + 0.002 * (3 * 50 + 100)
+    assert curve.charged_ms(step, rows) == pytest.approx(5 + 0.5 * 2 + 0.1 + full + sliding + 2)
+    # On average, the new tokens see 1,020 others.
+    attention = 0.001 * 1020 + 0.0001 * 40 * 1020 + 0.01 * 100 + 0.002 * 40 * 100
+    prefill = curve.prefill_of([1000], [40])
+    assert curve.prefill_ms(prefill) == pytest.approx(12 + 0.015 * 40 + 0.5 * attention)
 
 
 def test_empty_rows_and_rests_by_hand(tmp_path):
@@ -114,8 +154,9 @@ def test_a_curve_in_rows_alone_agrees_where_it_was_profiled():
 @given(st.integers(1, 300), st.integers(0, 5000), st.integers(0, 10**6), st.booleans())
 def test_terms_and_weights_give_the_curves_own_times(requests, slots, context, drafts):
     step = Load(requests + slots, requests, context, drafts, requests + slots // 3, not slots)
+    step = step._replace(after_prefill=not drafts, skew=0.7, windowed=context // 2, row_windowed=60)
     sparing = msgspec.convert(SECOND | {"empty_row_ms": 0.001, "lookup_ms": 2}, CostCurve)
-    for curve in (msgspec.convert(SECOND, CostCurve), sparing, H100, MOE):
+    for curve in (*msgspec.convert([SECOND, THIRD], list[CostCurve]), sparing, H100, MOE):
         weights, ms = weights_of(curve), curve.step_ms(*step)
         assert terms_of(curve, stacked([step])) @ weights == pytest.approx(ms)
         assert weighted(curve, 2 * weights).step_ms(*step) == pytest.approx(2 * ms, rel=1e-3)

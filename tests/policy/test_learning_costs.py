@@ -3,6 +3,7 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import msgspec
 import numpy as np
@@ -116,7 +117,8 @@ def test_serving_corrects_what_a_rest_and_an_empty_row_save():
 
 def test_rows_are_free_while_the_device_waits_for_the_host():
     start = measure_curve(timer(GPU), ROOMY)
-    curve = served(Learner(start), lambda load: max(timer(GPU)(load), 9), 60, requests=[1])
+    learner = Learner(start, ROOMY.context)
+    curve = served(learner, lambda load: max(timer(GPU)(load), 9), 60, requests=[1])
     before, after = (np.diff(one.step_ms(np.array([8, 128]), 1, 1500)) for one in (start, curve))
     assert after < before / 10
 
@@ -180,8 +182,8 @@ def cache(tmp_path, monkeypatch):
 
 def test_a_cached_curve_is_a_curve_file_for_its_own_setup_alone(cache):
     assert cache.load() is None
-    cache.save(MOE)
-    assert cache.load() == CostCurve.load(cache.path) == replace(MOE, measured_on=SETUP)
+    assert cache.save(MOE)
+    assert cache.load() == CostCurve.load(cache.path) == replace(MOE, version=3, measured_on=SETUP)
     assert CurveCache(SETUP | {"model": "c"}).load() is None
 
 
@@ -192,7 +194,7 @@ def test_a_cached_curve_is_a_curve_file_for_its_own_setup_alone(cache):
         lambda text: "",
         lambda text: "\0\udcff",
         lambda text: "[" * 10**5,
-        lambda text: json.dumps(json.loads(text) | {"version": 3}),
+        lambda text: json.dumps(json.loads(text) | {"version": 2}),
         lambda text: json.dumps(json.loads(text) | {"measured_on": {"model": "other"}}),
         lambda text: json.dumps(json.loads(text) | {"base_ms": float("nan")}),
     ],
@@ -208,10 +210,23 @@ def test_a_damaged_or_foreign_cache_is_not_used_and_is_replaced(cache, damage, c
 
 def test_a_cache_that_cannot_be_written_is_one_warning(cache, caplog):
     cache.path.parents[1].write_text("a file where the folder should be")
-    cache.save(GPU)
-    cache.save(GPU)
+    assert not cache.save(GPU)
+    assert not cache.save(GPU)
     assert caplog.text.count("cannot cache") == 1
     assert cache.load() is None
+
+
+def test_the_last_of_a_burst_of_curves_is_the_one_that_is_kept(cache, monkeypatch):
+    timers = []
+    monkeypatch.setattr(
+        "sglang_hspark.cost.cache.Timer", lambda _, save: timers.append(save) or Mock()
+    )
+    for burst in (GPU, CPU), (CPU, MOE):
+        for curve in burst:
+            cache.save_soon(curve)
+        timers.pop()()
+        assert not timers
+        assert cache.load().base_ms == burst[-1].base_ms
 
 
 def test_a_reader_never_meets_half_a_file(cache):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.cost.curve import CostCurve, Window
 from sglang_hspark.cost.routing import typical_experts
 from sglang_hspark.policy.planner import RESTS
 from sglang_hspark.policy.policy import Policy
@@ -18,6 +18,7 @@ from sglang_hspark.replay.replay import Totals, mixed, shape_for, steps
 from support.traces import CPU, H100, MOE, SHIPPED_TRACES, edit, replayed, totals_of, trace_of
 
 ALWAYS = HSPARK._replace(ideas=HSPARK.ideas - {"skipping"})
+ATTENDING = replace(H100, version=3, per_row_context_token_ms=1e-4, prefill_token_ms=0)
 
 
 def chats(skill, count=4, tokens=150):
@@ -78,8 +79,10 @@ def test_a_lookup_that_earns_its_time_seldom_rests():
 
 
 def test_where_empty_rows_are_cheap_tiers_leave_room_and_only_paying_tokens_fill_them():
-    edits, sparing = [edit(seed) for seed in range(4)], replace(CPU, version=2, empty_row_ms=0.1)
-    aware, blind = (served(edits, 1, curve, sparing) for curve in (sparing, CPU))
+    """With no attention, which an empty row saves under either curve."""
+    edits, dense = [edit(seed) for seed in range(4)], replace(CPU, per_row_context_token_ms=0)
+    sparing = replace(dense, version=2, empty_row_ms=0.1)
+    aware, blind = (served(edits, 1, curve, sparing) for curve in (sparing, dense))
     assert aware.tokens_per_second > 1.03 * blind.tokens_per_second
 
 
@@ -150,6 +153,47 @@ def test_by_default_a_copy_is_cut_only_for_the_sake_of_a_request_that_writes_new
     assert gaps([copy] * 2, HSPARK) == gaps([copy] * 2, unbound)
     mix = [*chats(0.5, count=1), *[copy] * 4]
     assert max(gaps(mix, HSPARK)[12:40]) < 130 < 220 < max(gaps(mix, unbound)[12:40])
+
+
+def test_the_default_bound_follows_the_drafters_block():
+    text = [token * 7 % 2999 for token in range(900)]
+
+    def widest(gamma):
+        mix = [trace_of([1, 2], list(range(10, 200)), 0.3, gamma=gamma)]
+        mix += [trace_of(text, text, gamma=gamma)] * 4
+        return max(step.plan.tier for step in replayed(mix, 2, curve=CPU)[20:40])
+
+    assert widest(3) + 10 < widest(7) < widest(15) - 10
+
+
+def test_a_request_with_a_long_context_gets_fewer_rows_than_its_twin():
+    (chat,) = chats(0.6, count=1)
+    served = replayed([chat, replace(chat, prompt_ids=[9999] * 20_000)], 2, curve=ATTENDING)
+    short, long = np.mean([step.proposal.slots.granted.tolist() for step in served[:30]], axis=0)
+    assert short > 2 * long > 0
+
+
+def test_a_bound_counts_the_context_of_the_request_that_gets_the_rows():
+    text = [token * 7 % 2999 for token in range(900)]
+    traces = [trace_of([9999] * 5000 + text, text), *chats(0.1, count=3, tokens=60)]
+    served = replayed(traces, 4, HSPARK._replace(max_step_ms=30), ATTENDING)[6:20]
+    assert 25 < max(step.ms for step in served) < 1.2 * 30
+
+
+def test_the_policy_tells_how_the_step_two_back_ran():
+    traces = [edit(seed, lines=6 + 9 * (seed % 3)) for seed in range(5)]
+    curve = replace(
+        CPU, version=3, prefill_token_ms=0, window=Window(tokens=99, per_row_token_ms=1e-3)
+    )
+    policy = Policy(shape_for(traces, 2, 255), curve, torch.device("cpu"))
+    served = [(step, policy.finished) for step in steps(policy, traces)]
+    checked = [
+        (step.ms, float(curve.step_ms(*told)))
+        for (step, _), (later, told) in zip(served, served[2:], strict=False)
+        if step.places == later.places
+    ]
+    assert len(checked) > 20
+    assert all(ms == pytest.approx(told) for ms, told in checked)
 
 
 def test_each_kind_in_a_mix_has_its_own_waits():

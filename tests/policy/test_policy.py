@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.policy.policy import Policy, Shape
+from sglang_hspark.policy.respelling import room_for
 from sglang_hspark.policy.settings import DSPARK, PAPER
 from sglang_hspark.wishes import Wishes
 
@@ -25,6 +26,12 @@ DEAR_AS_A_CPU = CostCurve(base_ms=40, verify_tokens=[0, 256], verify_ms=[0, 256]
 def new_policy(curve=CHEAP, chain=127, row_cap=4096, **options):
     shape = Shape(5, 2048, VOCAB, GAMMA, chain, row_cap)
     return Policy(shape, curve, torch.device("cpu"), **options)
+
+
+def test_a_shape_knows_what_its_history_will_take():
+    policy = new_policy()
+    respellings = 4 * policy.shape.pool * room_for(policy.shape.context)
+    assert policy.shape.history_bytes == policy.history.table.nbytes + respellings
 
 
 def admit(policy, row, prompt, output):

@@ -31,6 +31,24 @@ def test_the_clock_by_hand():
     assert totals.tokens_per_second == pytest.approx(12_000 / totals.ms)
 
 
+def test_requests_that_are_admitted_together_share_a_pass_of_prefill():
+    traces = [trace_of([1] * 40, list(range(10, 19)), skill=1)] * 4
+    dear = replace(H100, prefill_pass_ms=100, after_prefill_ms=1)
+    for batch, passes in (1, 4), (2, 2):
+        plain, more = (totals_of(traces, batch, DSPARK, curve).ms for curve in (H100, dear))
+        assert more - plain == pytest.approx(101 * passes)
+
+
+@pytest.mark.parametrize(("version", "seen"), [(2, 10 * 506), (3, 8 * 11 + 2 * 1001)])
+def test_a_row_is_charged_for_its_own_context_from_the_third_format_on(version, seen):
+    flat = CostCurve(version=version, base_ms=1e6, verify_tokens=[0, 8], verify_ms=[0, 0])
+    short = trace_of([1] * 10, list(range(10, 19)), skill=1)
+    long = replace(trace_of([1] * 1000, [5, 6, 7]), draft_confidence=[[1, 0, 0, 0, 0, 0, 0]] * 3)
+    first, *_ = replayed([short, long], 2, DSPARK, replace(flat, per_row_context_token_ms=1))
+    assert first.proposal.slots.granted.tolist() == [7, 1]
+    assert first.ms == pytest.approx(1e6 + seen, abs=1e-6)
+
+
 def test_cached_tokens_are_context_but_cost_no_prefill():
     traces = [trace_of([1] * 400, list(range(10, 40))), trace_of([1] * 80, [5])]
     cached = [replace(trace, cached_tokens=len(trace.prompt_ids) - 5) for trace in traces]

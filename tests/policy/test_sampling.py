@@ -18,13 +18,16 @@ DRAFTER = torch.tensor([[0.5, 0.3, 0.2], [0.2, 0.2, 0.6], [0.2, 0.6, 0.2]])
 CONFIDENCE = torch.tensor([0.9, 0.2, 0.6])
 
 
-def p_value(slots_each, looks_ahead, rests=False):
+def p_value(slots_each, looks_ahead, rests=False, attention_ms=0):
     torch.manual_seed(0)
-    curve = CostCurve(base_ms=10, verify_tokens=[0, RUNS], verify_ms=[0, 1])
+    curve = CostCurve(
+        base_ms=10, verify_tokens=[0, RUNS], verify_ms=[0, 1], per_row_context_token_ms=attention_ms
+    )
     policy = Policy(Shape(RUNS, 64, VOCAB, GAMMA, 4, 10**6), curve, torch.device("cpu"))
     rows, anchor = torch.arange(RUNS), torch.full((RUNS,), PROMPT[-1])
+    before = rows % 2 * (24 if attention_ms else 0)  # more context, of which nothing is copied
     for row in range(RUNS):
-        policy.admit(row, PROMPT[:-1], anchor[0], 64)
+        policy.admit(row, [VOCAB] * before[row] + PROMPT[:-1], anchor[0], 64)
     for _ in range(LENGTH):
         text = anchor[:, None]
         for _ in range(GAMMA):
@@ -47,7 +50,7 @@ def p_value(slots_each, looks_ahead, rests=False):
         anchor = gains.anchor
     assert chains.graft.unique().tolist() == ([2] if rests else [0, 1, 2])
 
-    outputs = policy.history.tokens[:, len(PROMPT) : len(PROMPT) + LENGTH]
+    outputs = policy.history.tokens.gather(1, before[:, None] + len(PROMPT) + torch.arange(LENGTH))
     paths = torch.tensor([(PROMPT[-1], *p) for p in itertools.product(range(VOCAB), repeat=LENGTH)])
     expected = TARGET[paths[:, :-1], paths[:, 1:]].prod(-1).double()
     seen = (outputs[:, None] == paths[:, 1:]).all(-1).sum(0)
@@ -57,6 +60,10 @@ def p_value(slots_each, looks_ahead, rests=False):
 @pytest.mark.parametrize("slots_each", [1.3, 4])
 def test_continuations_have_the_targets_distribution(slots_each):
     assert p_value(slots_each, looks_ahead=False) > 0.01
+
+
+def test_so_they_have_where_rows_are_priced_at_unequal_contexts():
+    assert p_value(1.3, looks_ahead=False, attention_ms=2e-5) > 0.01
 
 
 def test_so_they_have_while_the_lookup_rests():

@@ -1,6 +1,7 @@
 """Where a live server's cost curve comes from, and what it then does with it."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -18,18 +19,39 @@ def cached(folder):
     return path
 
 
+def refined(folder, before):
+    """The cached curve, once the server has written another than the one `before`."""
+    deadline = time.monotonic() + 60
+    while (curve := CostCurve.load(cached(folder))) == before:
+        assert time.monotonic() < deadline, "the server learned nothing"
+        time.sleep(0.1)
+    return curve
+
+
+def assert_learns_with_a_prefill_before_every_step(server, folder, before):
+    with server.steps() as steps:
+        for at in range(40):
+            server.generate([40 + at] * (20 + 9 * at), 2)
+    assert len({step["rids"][0] for step in steps}) == len(steps) == 40
+    assert not any(step["host_reads"] for step in steps)
+    after = refined(folder, before)
+    assert after.base_ms != before.base_ms
+    assert after.prefill_pass_ms != before.prefill_pass_ms
+
+
 def test_the_curve_is_measured_once_and_again_if_its_file_is_damaged(
     tiny, tmp_path, reference, prompts
 ):
     def launch():
         with live_tiny(tmp_path, tiny, HSPARK_CACHE_DIR=str(tmp_path)) as server:
             before = CostCurve.load(cached(tmp_path))
+            assert_learns_with_a_prefill_before_every_step(server, tmp_path, before)
             with server.steps() as steps:
                 server.assert_exact(reference, prompts, 150, alone=True)
         assert not any(step["host_reads"] for step in steps)
+        assert {"sglang", "sglang-hspark", "page_size"} <= set(before.measured_on)
         assert before.draft_ms[-1] > 0
         assert before.experts is None
-        assert CostCurve.load(cached(tmp_path)) != before
         return (tmp_path / "server.log").read_text()
 
     assert "the cost curve was measured" in launch()
@@ -55,8 +77,8 @@ def test_two_ranks_start_from_dsparks_table_and_learn_together(tiny, tmp_path, r
     with live_tiny(tmp_path, tiny, *flags, HSPARK_CACHE_DIR=str(tmp_path)) as server:
         first = CostCurve.load(cached(tmp_path))
         server.assert_exact(reference, prompts, 150, alone=True)
+        assert refined(tmp_path, first).base_ms < 2000
     assert (first.base_ms, first.verify_ms) == (2000, [0, 2000])
-    assert CostCurve.load(cached(tmp_path)).base_ms < 2000
 
 
 def test_a_dear_drafter_is_skipped_and_steps_keep_their_bound(tiny, tmp_path, reference, prompts):
