@@ -11,6 +11,7 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 from sglang.srt.arg_groups import speculative_hook
+from sglang.srt.arg_groups.model_path_hook import check_gguf_file, is_mistral_native_format
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 
 from hspark_patches import backends, refusals
@@ -126,7 +127,10 @@ def _load_drafter_as_stored(server_args: Any) -> None:
         return
     if not cfg._speculative_draft_quantization_explicitly_set:
         changes["speculative_draft_model_quantization"] = None
-    if cfg.speculative_draft_load_format is None and cfg.load_format in ("bitsandbytes", "gguf"):
+    targets_own = cfg.load_format in ("bitsandbytes", "gguf", "mistral")
+    if cfg.load_format == "auto":  # SGLang detects these two later
+        targets_own = check_gguf_file(cfg.model_path) or is_mistral_native_format(server_args)
+    if cfg.speculative_draft_load_format is None and targets_own:
         changes["speculative_draft_load_format"] = "auto"
     if cfg.dtype == "auto":
         changes["dtype"] = str(model_config_of(server_args).dtype).removeprefix("torch.")

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import triton
 from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend, PrefillMetadata
-from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.kv_loc_plan import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 from sglang_hspark.attention.choice import another_backend
+from sglang_hspark.attention.layers import attention_layers
 from sglang_hspark.attention.wrapper import Heads, RaggedAttention, workspace_bytes
 from sglang_hspark.errors import LaunchError
 
@@ -20,18 +20,12 @@ GATHER_PROGRAMS = 512  # that copy the KV slots, over all requests
 CHECKED = ([9000, 0, 70, 0], [5, 1, 2, 0]), ([*range(0, 6400, 100)], [1, 40, 0, 7] * 16)
 
 
-def _window_of(runner: Any, heads: Heads) -> int:
-    """The kernel counts a request's chunks by the layer's window, so the plan must too. The
-    runner's is one more for some models.
-
-    The backend was chosen from the model's config. Its layers may still ask for something that our
-    plans lack, which the kernel would then ignore.
-    """
-    layers = [layer for layer in runner.model.modules() if isinstance(layer, RadixAttention)]
-    windows = {layer.sliding_window_size for layer in layers} - {-1}
+def _check_layers(runner: Any, heads: Heads) -> None:
+    """The backend was chosen from the model's config. Its layers may still ask for something that
+    our plans lack, which the kernel would then ignore."""
+    layers = attention_layers(runner.model)
     unplanned = {
-        "sliding windows of several sizes": len(windows) > 1,
-        "a sliding window that it does not declare": windows and runner.sliding_window_size is None,
+        "sliding windows of several sizes": len(_windows_of(runner)) > 1,
         "soft-capped attention": any(layer.logit_cap for layer in layers),
         "several shapes of heads": any(
             layer.tp_q_head_num > heads.query
@@ -41,7 +35,10 @@ def _window_of(runner: Any, heads: Heads) -> int:
     }
     if trait := next((trait for trait, present in unplanned.items() if present), None):
         raise LaunchError(f"flashinfer cannot run a model with {trait}", _remedy(runner))
-    return max(windows, default=-1)
+
+
+def _windows_of(runner: Any) -> set[int]:
+    return {layer.sliding_window_size for layer in attention_layers(runner.model)} - {-1}
 
 
 def _remedy(runner: Any) -> str:
@@ -56,14 +53,20 @@ class RaggedFlashInferBackend(FlashInferAttnBackend):
     zeroes_unused_rows = True
 
     def __init__(self, runner: Any) -> None:
+        # The kernel goes by the layer's window, so the plans must too, and SGLang makes its own by
+        # the runner's. For some models that is one more, and for others it is missing.
+        window, declared = max(_windows_of(runner), default=None), runner.sliding_window_size
+        runner.sliding_window_size = window
         super().__init__(runner, init_new_workspace=runner.init_new_workspace)
+        runner.sliding_window_size = declared
         sizes = self.indices_updater_prefill
         heads = Heads(
             sizes.num_qo_heads, sizes.num_kv_heads, sizes.head_dim, runner.dtype, sizes.data_type
         )
+        _check_layers(runner, heads)
         # In the order of SGLang's wrappers: the sliding window's first, if there is one.
-        self.heads, window = [heads], _window_of(runner, heads)
-        if runner.sliding_window_size is not None:
+        self.heads = [heads]
+        if window is not None:
             self.heads.insert(0, heads._replace(window=window))
             # SGLang's other way to prefill ignores the window among the tokens of one chunk.
             self.use_paged = True

@@ -69,15 +69,16 @@ class AttentionCheck:
                 self._expect_same(self._poisoned(layers, passed), layers, rows[first:], unseen)
 
     def _check_seen(self, span: Span, layers: list[int], positions: list[int]) -> None:
-        """Each request's first row must notice poison at its one of the `positions`."""
+        """Poisons one position of each request's context. Every row that sees it must change."""
         seen = [
-            (rows.start, position, slots[position])
+            (row, position, slots[position])
             for rows, position, slots, (context, _) in zip(
                 self.usual.rows, positions, self._slots.of_request, self._chains, strict=True
             )
-            if span.first_seen(context) <= position < context
+            for own, row in enumerate(rows, start=context)
+            if span.first_seen(own) <= position < context
         ]
-        trial, usual = self._poisoned(layers, [slot for *_, slot in seen]), self.usual
+        trial, usual = self._poisoned(layers, [*{slot for *_, slot in seen}]), self.usual
         outputs = ((trial.taps[at].output, usual.taps[at].output) for at in usual.taps)
         same = [same_rows(*pair) for pair in [(trial.logits, usual.logits), *outputs]]
         for row, position, _ in seen:

@@ -8,7 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+from sglang.srt.runtime_context import get_exec
 
+from sglang_hspark.attention.choice import ANOTHER_ALGORITHM, another_backend
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import options_of
 from sglang_hspark.self_check.attention import AttentionCheck, AttentionFault
@@ -31,23 +33,26 @@ class SelfCheck:
     """Made before the graphs are captured, and finished when the model is ready to serve."""
 
     def __init__(self, worker: "HybridSparkWorker", logits_dtype: torch.dtype) -> None:
-        self._worker, self._options = worker, options_of(worker.server_args)
-        if not self._options.self_check:
+        self._worker, self._pending = worker, False
+        if not options_of(worker.server_args).self_check:
             return
         shape, device, start = worker.policy.shape, torch.device(worker.device), time.perf_counter()
         if device.type == "cuda":
             check_kernels(shape, logits_dtype, device, [*map(verifying_backend, worker.runners)])
+        if get_exec().graph.enable_torch_compile:  # a tap would have it compile during a capture
+            logger.warning("HYBRID_SPARK: under torch.compile there is no self-check of the step")
+            return
         requests, tiers = worker.model_runner.max_running_requests, worker.tiers.tolist()
         self._rows = rows_within(requests, worker.width, shape.row_cap)
         # Each step's tier leaves some rows for padding, if it can.
         totals = map(sum, zip(*self._rows, strict=True))
         self._tiers = [tiers[min(bisect_right(tiers, rows), len(tiers) - 1)] for rows in totals]
         self._taps = Taps(worker.model_runner, self._tiers)
-        self._seconds = time.perf_counter() - start
+        self._seconds, self._pending = time.perf_counter() - start, True
 
     def finish(self) -> None:
         """Raises LaunchError if a step is wrong. Every rank runs the same steps."""
-        if not self._options.self_check:
+        if not self._pending:
             return
         worker, runner, start = self._worker, self._worker.model_runner, time.perf_counter()
         shape, device = worker.policy.shape, torch.get_device_module(worker.device)
@@ -109,7 +114,6 @@ class SelfCheck:
         worker.policy.reset()
 
     def _remedy(self, fault: StepFault) -> str:
-        without = "serve this model without --speculative-algorithm HYBRID_SPARK"
-        if isinstance(fault, AttentionFault) and (others := self._options.other_backends):
-            return f"pass --attention-backend {others[0]}, or {without}"
-        return without
+        if isinstance(fault, AttentionFault):
+            return another_backend(self._worker.server_args)
+        return ANOTHER_ALGORITHM

@@ -4,13 +4,14 @@ No Python runs when a graph is replayed. So a tap keeps hold of the layer's tens
 allocator then gives their memory to nothing else, and each replay leaves its values there.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor
 
+from sglang_hspark.attention.layers import attention_layers
 from sglang_hspark.self_check.scene import Span
 
 TAPPED = 2  # layers of each span
@@ -28,30 +29,32 @@ class Taps:
         self.tiers, chunk = tiers, runner.attention_chunk_size
         self._spans = {
             layer: Span(layer.sliding_window_size, chunk if layer.use_irope else None)
-            for layer in runner.model.modules()
-            if isinstance(layer, RadixAttention)
+            for layer in attention_layers(runner.model)
         }
         self.spans = set(self._spans.values())
         self.layers: dict[Span, list[int]] = {}  # those that have run, in their order
         self._held: dict[int, dict[int, Tap]] = {}  # by the pass's rows, then by layer
         self._given: dict[int, tuple[Tensor, ...]] = {}
-        self._hooks = [
-            layer.register_forward_hook(self._hold, with_kwargs=True) for layer in self._spans
-        ]
+        for layer in self._spans:  # some models call `forward` itself, which would pass a hook by
+            layer.forward = partial(self._attend, layer)
 
-    def _hold(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def _attend(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        output = type(layer).forward(layer, *args, **kwargs)
         named = dict(zip(("q", "k", "v", "forward_batch"), args, strict=False)) | kwargs
-        batch = named["forward_batch"]
-        if not batch.forward_mode.is_target_verify() or named["k"] is None:  # or it shares its KV
-            return
+        batch, has_own_kv = named["forward_batch"], named["k"] is not None
+        if batch.forward_mode.is_target_verify() and has_own_kv:
+            self._hold(layer, batch, named.values(), output)
+        return output
+
+    def _hold(self, layer: Any, batch: Any, arguments: Iterable[Any], output: Any) -> None:
         if (rows := len(batch.input_ids)) not in self.tiers:
             return
         layers = self.layers.setdefault(self._spans[layer], [])
         if layer.layer_id not in layers:
             layers.append(layer.layer_id)
         if layer.layer_id in layers[:TAPPED]:
-            tensors = (given for given in named.values() if isinstance(given, Tensor))
-            inputs = [given for given in tensors if given.shape[:1] == (rows,)]
+            tensors = (given for given in arguments if isinstance(given, Tensor))
+            inputs = [given for given in tensors if given.dim() > 1 and len(given) == rows]
             # A backend may give every layer the same buffer for its output.
             output = output[0] if isinstance(output, tuple) else output
             self._held.setdefault(rows, {})[layer.layer_id] = Tap(inputs, output.clone())
@@ -69,8 +72,8 @@ class Taps:
         }
 
     def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        for layer in self._spans:
+            del layer.forward
 
 
 def same_rows(one: Tensor, other: Tensor) -> list[bool]:

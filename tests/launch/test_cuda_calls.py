@@ -50,7 +50,8 @@ def build(monkeypatch):
     card = SimpleNamespace(multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
 
-    def set_up(self, *args, **kwargs):
+    def set_up(self, runner, **kwargs):
+        self.prefills_window = runner.sliding_window_size
         sizes = {"num_qo_heads": 8, "num_kv_heads": 2, "head_dim": 64, "data_type": torch.half}
         self.indices_updater_prefill = SimpleNamespace(**sizes)
         self.req_to_token_pool = SimpleNamespace(req_to_token=torch.zeros(3, 99).int())
@@ -77,7 +78,6 @@ def build(monkeypatch):
     ("trait", "words"),
     [
         ({"sliding_window_size": 32}, "several sizes"),
-        ({"window": None}, "does not declare"),
         ({"logit_cap": 30.0}, "soft-capped"),
         ({"num_heads": 16}, "shapes of heads"),
         ({"num_kv_heads": 1}, "shapes of heads"),
@@ -86,6 +86,12 @@ def build(monkeypatch):
 def test_a_layer_that_the_plan_would_not_fit_is_refused(build, trait, words):
     with pytest.raises(LaunchError, match=words):
         build(**trait)
+
+
+@pytest.mark.parametrize("declared", [None, 16, 17])
+def test_every_plan_has_the_layers_window_whatever_the_model_declares(build, declared):
+    backend = build(window=declared)
+    assert (backend.prefills_window, [heads.window for heads in backend.heads]) == (16, [16, -1])
 
 
 def test_a_prefill_keeps_the_sliding_window(build):

@@ -25,6 +25,7 @@ CAUSES = {
     "lost_chunk": "layer 1.*before its attention chunk",
     "stale_slot": "sees a stale KV slot",
     "another_requests_slot": "or another request's",
+    "far_rows_are_not_computed": "row 128 does not see the token",
 }
 
 
@@ -56,6 +57,13 @@ def test_it_can_be_switched_off(tiny, tmp_path):
     fault = {"FAULT": "one_fault", "STEP_FAULT": "lost_mask"}
     with live_tiny(tmp_path, tiny, *flags, curve=CHEAP_ROWS, **fault):
         assert PASSED not in (tmp_path / "server.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_model_that_runs_through_transformers_is_checked(tiny, tmp_path):
+    flags = "--model-impl", "transformers", "--speculative-algorithm", "HYBRID_SPARK"
+    with live(tmp_path, tiny / "target", *flags, curve=CHEAP_ROWS):
+        assert PASSED in (tmp_path / "server.log").read_text()
 
 
 @pytest.mark.slow

@@ -116,6 +116,13 @@ def another_requests_slot(attend, queries, keys, values, slots, *args):
     return attend(queries, keys, values, slots, *args)
 
 
+@fault(f"{ATTENTION}.attend")
+def far_rows_are_not_computed(attend, *args):
+    output = attend(*args)
+    output[128:] = 0
+    return output
+
+
 def spans():
     """Gives the first layer a sliding window, and the second attention chunks."""
 
