@@ -11,11 +11,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import ref
 
+import psutil
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sglang_hspark.errors import LaunchError
 
 # On a CPU these reach no operator.
 _READING_METHODS = {"tolist", "numpy", "cpu", "__array__"}
@@ -23,6 +26,7 @@ _READING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _COLLECTIVES = "c10d"  # they declare no writes, and return work to wait for
 _SPOILT = 0xA5  # a byte that makes wild indices
+_LARGE, _LEAST_FREE = 2**20, 2**30  # bytes
 
 
 class GraphError(RuntimeError):
@@ -141,6 +145,11 @@ class Recording(DeviceWatch):
         inputs = {t.untyped_storage().data_ptr() for t in strided_tensors((args, kwargs))}
         made = [t for t in strided_tensors(result) if t.untyped_storage().data_ptr() not in inputs]
         self._own |= {t.untyped_storage().data_ptr(): t.untyped_storage() for t in made}
+        if any(t.nbytes > _LARGE for t in made) and psutil.virtual_memory().available < _LEAST_FREE:
+            raise LaunchError(
+                "the recorded graphs do not fit in memory",
+                "lower --max-running-requests or --speculative-hspark-max-chain",
+            )
         if made or (written and not reshapes) or operator.namespace == _COLLECTIVES:
             pinned = tree_map_only(Tensor, self._by_address, (args, kwargs, made))
             self._calls.append(_Call(operator, *pinned))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.live import Reference, live, live_tiny
+from support.live import CHEAP_ROWS, Reference, live, live_tiny
 from support.sampling import assert_sampled_from_target
 
 
@@ -18,6 +18,19 @@ def test_plain_decoding(tiny, tmp_path, reference, prompts):
         changed.model.save_pretrained(tmp_path / "changed")
         server.server.post("/update_weights_from_disk", model_path=str(tmp_path / "changed"))
         server.assert_exact(changed, prompts[:2], 30)
+
+
+@pytest.mark.slow
+def test_strict_thinking_in_graphs_of_the_default_size(tiny, tmp_path, prompts):
+    flags = "--enable-strict-thinking", "--reasoning-parser", "qwen3"
+    with live_tiny(tmp_path, tiny, *flags, curve=CHEAP_ROWS, graphs=True) as server:
+        messages = [{"role": "user", "content": prompts[-1]}]
+        body = {"model": "default", "messages": messages, "temperature": 0, "max_tokens": 60}
+        reply = server.server.post("/v1/chat/completions", **body).json()
+    thought = reply["choices"][0]["message"]["reasoning_content"]
+    assert len(thought) == 60
+    assert not set(thought) & set("<tool_call>")  # a token a byte, so it bans each of these
+    assert "chains of up to 31 tokens, 128 rows a step" in (tmp_path / "server.log").read_text()
 
 
 @pytest.mark.parametrize("mode", ["static", pytest.param("compact", marks=pytest.mark.slow)])

@@ -8,11 +8,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.runtime_context import get_flags
 
+from hspark_patches.flags import command_line_flags
 from hspark_patches.hooks import Hook
 from sglang_hspark.cpu.platform import RECORDS_GRAPHS
 from sglang_hspark.cpu.recording import Recording
+from sglang_hspark.options import MAX_CHAIN, asks_for_hybrid, options_of
+
+FEW_REQUESTS, SHORT_CHAIN = 4, 31
+
+
+def _record_little(server_args: Any) -> None:
+    """A recording keeps every tensor that its pass makes, so a GPU's defaults would not fit."""
+    if server_args.max_running_requests is not None:
+        return
+    declare_resolution(server_args, "HSPARK_CPU_GRAPHS", max_running_requests=FEW_REQUESTS)
+    if asks_for_hybrid(server_args) and not MAX_CHAIN.read(command_line_flags(server_args) or {}):
+        options = options_of(server_args)
+        chain = min(options.max_chain, SHORT_CHAIN)
+        server_args._hspark_options = options._replace(max_chain=chain)
 
 
 def _claim_compile(*args: Any, **kwargs: Any) -> None:
@@ -34,6 +50,7 @@ if RECORDS_GRAPHS:
     for module in (torch.cpu, torch.cuda):
         module.is_current_stream_capturing = _is_capturing  # type: ignore[attr-defined]
     HOOKS = [
+        Hook("srt.arg_groups.serving_hook.handle_missing_default_values", "before", _record_little),
         Hook(
             "srt.model_executor.model_runner_components.cuda_graph_setup.capture_decode_graph",
             "before",

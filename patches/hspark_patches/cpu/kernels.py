@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from torch import Tensor
+from xgrammar import apply_token_bitmask_inplace
 
 from hspark_kernels.accept import settle_torch
 from hspark_kernels.allocate import Slots
@@ -20,6 +21,9 @@ from hspark_patches.hooks import Hook
 from sglang_hspark.cpu.platform import slot_index
 
 torch.Tensor.record_stream = lambda *_: None  # type: ignore[method-assign]
+# Asked for no device in particular, a CUDA build of torch answers with CUDA's module.
+_device_module = torch.get_device_module
+torch.get_device_module = lambda device=None: _device_module(device or "cpu")  # type: ignore[assignment]
 
 
 def _assign_slots(
@@ -71,7 +75,17 @@ def _murmur(seed: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
     return torch.from_numpy(state)
 
 
+def _mask_logits(logits: Tensor, vocab_mask: Tensor) -> None:
+    """For a request that thinks under --enable-strict-thinking, and has no grammar of its own."""
+    apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
+
+
 HOOKS = [
+    Hook(
+        "srt.constrained.xgrammar_backend.XGrammarGrammarBackend.apply_vocab_mask",
+        "replace",
+        _mask_logits,
+    ),
     Hook("srt.mem_cache.pool_host.common._cuda_host_register", "replace", lambda *_, **__: None),
     Hook("kernels.ops.sampling.murmur_hash.murmur_hash32", "replace", _murmur),
     Hook(
