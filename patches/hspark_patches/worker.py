@@ -20,7 +20,9 @@ SERVING_PATCHES = (
     "resumption",
     "seeds",
     "self_check",
+    "sessions",
     "stops",
+    "weight_updates",
 )
 
 

@@ -97,5 +97,7 @@ def pack_weights(model: torch.nn.Module) -> None:
         packed = PackedHead if layer is head else PackedLinear
         plain = UnquantizedEmbeddingMethod if layer is head else UnquantizedLinearMethod
         method = type(getattr(layer, "quant_method", None))
-        if method in (plain, packed) and _can_pack(layer.weight.dtype):
+        if method is packed:  # in place, for the graphs that have recorded it
+            layer.packed_weight.copy_(_pack(layer.weight))
+        elif method is plain and _can_pack(layer.weight.dtype):
             layer.packed_weight, layer.quant_method = _pack(layer.weight), packed()

@@ -13,7 +13,7 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.dp_attention import get_dp_tp_group
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_exec, get_model, get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.dspark_components import dspark_planner
 from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draft_input
@@ -48,6 +48,7 @@ class DraftingWorker(DSparkWorkerV2):
     """With no drafter, DSpark's own methods take it for a pipeline stage that holds none."""
 
     def __init__(self, server_args: Any, gpu_id: int, nccl_port: int, target_worker: Any) -> None:
+        self.shares_checkpoint = get_spec().speculative_draft_model_path == get_model().model_path
         if get_spec().speculative_draft_model_path is None:
             BaseSpecWorker.__init__(self)
             self.server_args, self.gpu_id, self._target_worker = server_args, gpu_id, target_worker
@@ -60,7 +61,9 @@ class DraftingWorker(DSparkWorkerV2):
         drafting = envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.override(greedily)
         # Past its window a drafter only guesses worse, which the policy learns.
         any_window = envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.override(True)
-        with _drafter_width(), _ragged_mode(), drafting, any_window:
+        # Whoever releases the weights' memory goes on to load the target's, but not the drafter's.
+        backed_up = get_exec().features.override(enable_draft_weights_cpu_backup=True)
+        with _drafter_width(), _ragged_mode(), drafting, any_window, backed_up:
             super().__init__(server_args, gpu_id, nccl_port, target_worker)
         if self._verify_epilogue is not None:  # DSpark's acceptance, at the end of each graph
             self.model_runner.capture_tail_hooks.remove(self._verify_epilogue.capture_hook)

@@ -3,7 +3,7 @@
 While a file WATCH/plant exists, its text is evaluated in the middle of every step.
 FAULT names a function of `faults` or `step_faults`, which plants some.
 WATCH_READS=0 saves the time of looking for host reads.
-WHOLE_CHAINS=1 gives every step room for all its chains.
+WHOLE_CHAINS=1 gives every step room for all its chains. POISON=1 fills new KV slots with NaN.
 """
 
 import json
@@ -22,6 +22,7 @@ from host_reads import HostReads
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 WATCH = Path(os.environ["WATCH"])
+ALLOCATORS = "sglang.srt.mem_cache.allocator"
 reads, launched, replayed, offered = HostReads(), [], [], []
 
 
@@ -107,6 +108,16 @@ if os.environ.get("WHOLE_CHAINS") == "1":
         """A forecast tier cuts chains by which requests happened to arrive together."""
         widest = min(len(rows) * (policy.shape.chain + 1), policy.shape.row_cap)
         return original(policy, rows, tier or widest)
+
+
+if os.environ.get("POISON") == "1":
+
+    @plugin_hook(f"{ALLOCATORS}.token.TokenToKVPoolAllocator.alloc", HookType.AFTER)
+    def poison(slots, allocator, *args):
+        """A slot holds NaN from when it is handed out until it is written."""
+        pool = allocator.get_kvcache()
+        for buffer in () if slots is None else (*pool.k_buffer, *pool.v_buffer):
+            buffer[slots] = torch.nan
 
 
 if triton.knobs.runtime.interpret:
