@@ -1,6 +1,7 @@
 """A client's prediction of the output: read from a request, and compared with what came."""
 
 from collections.abc import Sequence
+from itertools import compress, count
 from typing import Any, Literal
 
 import msgspec
@@ -52,11 +53,13 @@ def _ids(given: str | list[int] | _Content, tokenizer: Any) -> list[int]:
 def prediction_usage(prediction: Sequence[int], output: Sequence[int]) -> dict[str, int]:
     """As OpenAI has them: the prediction's tokens that appeared in the output, and the rest."""
     size = min(PHRASE, len(prediction))
-    written = {tuple(output[at : at + size]) for at in range(len(output))}
+    phrases, written = (
+        zip(*(tokens[skip:] for skip in range(size)), strict=False)
+        for tokens in (prediction, output)
+    )
     accepted = end = 0
-    for at in range(len(prediction) - size + 1):
-        if tuple(prediction[at : at + size]) in written:
-            accepted, end = accepted + at + size - max(at, end), at + size
+    for at in compress(count(), map(set(written).__contains__, phrases)):
+        accepted, end = accepted + at + size - max(at, end), at + size
     accepted = min(accepted, len(output))
     return {
         "accepted_prediction_tokens": accepted,

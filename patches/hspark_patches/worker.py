@@ -9,7 +9,9 @@ from sglang_hspark.options import asks_for_hybrid
 SERVING_PATCHES = (
     "attention",
     "logits",
+    "logprobs",
     "metrics",
+    "ollama",
     "parsers",
     "partial_text",
     "pools",

@@ -33,8 +33,7 @@ class Extras:
         self._chains, self._slots = proposal.chains.tokens, proposal.slots
         self._adjusters: list[Adjuster] = []
         if batch.has_grammar:
-            grammars = Grammars(batch, self._chains, self._slots.granted, grammar_barrier)
-            self._adjusters.append(grammars)
+            self._adjusters.append(Grammars(batch, self._chains, self._slots, grammar_barrier))
 
     def judging(
         self, runner: Any, history: History, span: int, output: Any, rows: Rows

@@ -21,7 +21,7 @@ class Logprobs:
     def __init__(self, batch: ScheduleBatch, start: Tensor, width: int) -> None:
         self._batch, self._seen = batch, 0
         self._rows = start[:, None] + torch.arange(width, device=start.device)
-        self._counts = batch.top_logprobs_nums or [0]
+        self._top = max([0, *(batch.top_logprobs_nums or ())])  # a count below 0 asks for none
         self._parts: list[tuple[Tensor, ...]] = []
         self._ids = [
             async_h2d(ids or [], dtype=torch.int64, device=start.device)
@@ -34,7 +34,7 @@ class Logprobs:
             logits = logits / self._batch.sampling_info.temperatures[rows.request]
         logprobs = logits.log_softmax(-1).clamp_(min=torch.finfo(logits.dtype).min)
         chosen = logprobs.gather(1, verdicts[:, None])[:, 0]
-        self._parts.append((chosen, *logprobs.topk(max(self._counts))))
+        self._parts.append((chosen, *logprobs.topk(self._top)))
         # A row that has yet to come gets a wrong value now, and the right one then.
         here = self._rows[..., None] - self._seen
         for own, ids, values in zip(here, self._ids, self._of_ids, strict=False):
@@ -46,21 +46,6 @@ class Logprobs:
         rows = self._rows.clamp(max=self._seen - 1)
         chosen, *tops = (torch.cat(part)[rows] for part in zip(*self._parts, strict=True))
         output.next_token_logprobs = chosen
-        # The scheduler wants a tensor a token, and would copy each to the host by itself. So we
-        # copy them whole, ahead of the event that it waits on, and hand it views.
-        if any(self._counts):
-            output.next_token_top_logprobs_val, output.next_token_top_logprobs_idx = (
-                [
-                    row
-                    for own, count in zip(top, self._counts, strict=True)
-                    for row in own[:, :count]
-                ]
-                for top in map(async_d2h, tops)
-            )
-        if self._ids:
-            output.next_token_token_ids_logprobs_val = [
-                row for values in self._of_ids for row in async_d2h(values)
-            ]
-            output.next_token_token_ids_logprobs_idx = [
-                ids for ids in self._batch.token_ids_logprobs for _ in range(rows.shape[1])
-            ]
+        # These are copied ahead of the event that the scheduler waits on. The patch `logprobs` then
+        # reads only the rows that each request gained.
+        output.hspark_logprobs = *map(async_d2h, tops), [*map(async_d2h, self._of_ids)]

@@ -134,3 +134,11 @@ def test_a_grammar_ends_inside_a_chain(pair):
     # Plain decoding is a token late to see that the grammar has ended, and adds that token.
     request = generate(prompt, 250, regex="[a-z]+", ignore_eos=True)
     assert_same(ask(pair.hybrid, request), wanted)
+
+
+def test_a_count_of_top_logprobs_below_zero_asks_for_none(pair):
+    body = {"model": "default", "prompt": prompt_for(""), "temperature": 0, "max_tokens": 60}
+    replies = (live.server.post("/v1/completions", **body, logprobs=-1).json() for live in pair)
+    wanted, got = (reply["choices"][0]["logprobs"] for reply in replies)
+    assert got.pop("token_logprobs") == pytest.approx(wanted.pop("token_logprobs"), abs=1e-3)
+    assert got == wanted

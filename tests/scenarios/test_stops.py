@@ -1,5 +1,8 @@
 """Stops and length limits that fall inside a chain."""
 
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations
 
 import pytest
@@ -112,3 +115,45 @@ def test_min_tokens_bans_a_stop_up_to_the_very_token(pair, mark, token):
 def test_ignore_eos_copies_through_the_end_of_text(pair):
     request = generate(prompt_for(f"{LEAD}<end>"), 200, ignore_eos=True)
     assert pair.same_across(AT - 5, AT + 5, request)[0].exact["tokens"][AT] == END
+
+
+@pytest.mark.parametrize("path", ["/api/generate", "/api/chat"])
+def test_ollama_streams_the_last_chain(pair, path):
+    prompt = prompt_for(f"{LEAD}<end>")
+    body = {"prompt": prompt, "messages": [{"role": "user", "content": prompt}]}
+    body |= {"model": "default", "stream": True, "options": {"temperature": 0, "num_predict": 200}}
+    with pair.hybrid.steps() as steps:
+        parts = [*map(json.loads, pair.hybrid.server.post(path, **body).iter_lines())]
+    assert_long_chains(steps)
+    assert (
+        "".join(own["message"]["content"] if "message" in own else own["response"] for own in parts)
+        == LEAD
+    )
+    assert [own["done"] for own in parts] == [False] * (len(parts) - 1) + [True]
+
+
+def test_an_unstreamed_request_that_is_retracted_and_aborted_keeps_its_text(pair):
+    server, plant = pair.hybrid.server, pair.hybrid.folder / "plant"
+    request = generate(prompt_for("", seed=4), 760, ignore_eos=True).having(rid="retracted")
+    plant.write_text("__import__('time').sleep(0.2)")
+    with ThreadPoolExecutor() as pool, pair.hybrid.steps() as steps:
+        answer = pool.submit(ask, pair.hybrid, request)
+        while (pair.hybrid.folder / "steps.jsonl").read_text().count("\n") < 2:
+            time.sleep(0.01)
+        server.post("/pause_generation", mode="retract")
+        plant.unlink()
+        server.post("/abort_request", rid="retracted")
+        server.post("/continue_generation")
+        got = answer.result().exact
+    # The abort may overtake the last step on its way to the client.
+    written, tokens = spans(steps, "retracted")[-2][1], got["tokens"]
+    assert got["finish"]["type"] == "abort"
+    assert len(tokens) >= written // 50 * 50 > 0
+    assert tokens == ask(pair.plain, request).exact["tokens"][: len(tokens)]
+
+
+def test_a_request_for_no_tokens_gets_no_logprob_of_one(pair):
+    request = generate(LEAD, 0).having(return_logprob=True, token_ids_logprob=[HASH])
+    wanted, got = (ask(live, request) for live in pair)
+    assert_same(got, wanted)
+    assert got.info["output_token_logprobs"] == []

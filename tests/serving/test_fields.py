@@ -1,7 +1,9 @@
 """Request fields of our own, and those of SGLang's that need more than a verdict a row."""
 
+import asyncio
 import random
 import re
+import threading
 from types import SimpleNamespace
 
 import openai
@@ -10,6 +12,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from sglang.srt.sampling.custom_logit_processor import DeepseekOCRNoRepeatNGramLogitProcessor
 
+from hspark_patches import requests
 from sglang_hspark.cli.server import ServerError
 from sglang_hspark.wishes import LONGEST_PREDICTION
 from support.live import CHEAP_ROWS, live_tiny, together
@@ -205,3 +208,29 @@ def test_the_counts_agree_wherever_they_are_reported(server, reference, ids):
     for (_, rate), step in zip(rates[:-1], steps, strict=False):
         wanted = (step["gained"][0] - 1) / max(step["rows"][0] - 1, 1)
         assert float(rate) == pytest.approx(wanted, abs=0.006)
+
+
+def test_prompts_that_share_a_prediction_have_it_tokenised_once_off_the_event_loop(monkeypatch):
+    threads = []
+
+    def encode(text, add_special_tokens):
+        threads.append(threading.current_thread())
+        return list(text.encode())
+
+    async def generate_request(manager, obj):
+        yield obj.sampling_params
+
+    async def reply(obj):
+        return await anext(requests._generate(generate_request, manager, obj))
+
+    manager = SimpleNamespace(
+        server_args=None,
+        tokenizer=SimpleNamespace(encode=encode),
+        model_config=SimpleNamespace(vocab_size=256),
+    )
+    given = [{"custom_params": {"prediction": text}} for text in ["ab", "c"] * 64]
+    monkeypatch.setattr(requests, "asks_for_hybrid", lambda server_args: True)
+    got = asyncio.run(reply(SimpleNamespace(sampling_params=given)))
+    assert [own["custom_params"]["prediction"] for own in got] == [[97, 98], [99]] * 64
+    assert len(threads) == 2
+    assert threading.current_thread() not in threads

@@ -87,6 +87,6 @@ def _from_chat(events):
     exact = {
         "choices": [dict(choices[index]) for index in sorted(choices)],
         "usage": {name: count for name, count in usage.items() if name.endswith("_tokens")},
-        "scored": [entry["token"] for entry in entries],
+        "scored": [(entry["token"], entry["bytes"]) for entry in entries],
     }
     return Answer(exact, [entry["logprob"] for entry in entries], usage)
