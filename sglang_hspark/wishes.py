@@ -20,9 +20,14 @@ class Wishes(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, custom_params: Mapping[str, Any] | None) -> "Wishes":
-        """Raises a ValueError that names the field at fault. Other keys are not ours."""
+        """Raises a ValueError that names the field at fault. A key that does not start with
+        `hspark` is somebody else's, such as a logit processor's."""
         try:
             given = msgspec.convert(custom_params or {}, dict[str, Any])
+            for key in given:
+                if key.lower().startswith("hspark") and key not in cls.__struct_encode_fields__:
+                    valid = ", ".join(cls.__struct_encode_fields__)
+                    raise ValueError(f"Invalid custom_params: {key!r} is none of {valid}.")
             return msgspec.convert({k: v for k, v in given.items() if v is not None}, cls)
         except msgspec.ValidationError as error:
             raise ValueError(f"Invalid custom_params: {error}.") from error

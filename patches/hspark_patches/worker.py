@@ -8,6 +8,7 @@ from sglang_hspark.options import asks_for_hybrid
 
 SERVING_PATCHES = (
     "attention",
+    "dead_ends",
     "logits",
     "logprobs",
     "metrics",
@@ -16,14 +17,16 @@ SERVING_PATCHES = (
     "partial_text",
     "pools",
     "prediction",
-    "prompt_ids",
+    "prompts",
     "requests",
     "reserve",
     "resumption",
     "seeds",
     "self_check",
     "sessions",
+    "steering",  # after `requests`, so that its hook runs first
     "stops",
+    "validation",
     "weight_updates",
 )
 
