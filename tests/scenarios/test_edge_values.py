@@ -129,7 +129,8 @@ def test_a_prediction_is_copied_from_on_every_api(pair, base):
     answer = ask(pair.plain, generate("Hi", 100)).exact["text"]
     unaided = steps_of(pair, short)
     predicted = steps_of(pair, short.having(custom_params={"prediction": answer}))
-    assert max(predicted) >= LONG and len(predicted) < len(unaided)
+    assert max(predicted) >= LONG
+    assert len(predicted) < len(unaided)
 
 
 @pytest.fixture(scope="module")
