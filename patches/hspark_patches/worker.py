@@ -8,6 +8,7 @@ from sglang_hspark.options import asks_for_hybrid
 
 SERVING_PATCHES = (
     "attention",
+    "bodies",
     "dead_ends",
     "logits",
     "logprobs",
