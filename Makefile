@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file's tests share a server, and so do neighbouring files.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Without cached bytecode, every server process takes twice as long to import SGLang.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full soak lint test-gpu bench-gpu gpu-report gpu-bundle
+.PHONY: demo test test-full soak lint test-gpu bench-gpu gpu-report gpu-bundle check-sglang
 
 # In a bundle, the host's own Python runs on the packages, the model and the traces that came along.
 ifneq ($(wildcard packed),)
@@ -28,10 +30,10 @@ demo: .venv/installed
 	$(BIN)/hspark demo $(FLAGS)
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow" $(FLAGS)
 
 test-full: .venv/installed
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow $(FLAGS)
 
 soak: .venv/installed
 	SOAK_REQUESTS=2000 $(BIN)/pytest -s tests/scenarios/test_soak.py
@@ -52,6 +54,14 @@ lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-sglang: .venv/installed
+	@test -n "$(VERSION)" || { echo "give a release, as in: make check-sglang VERSION=1.0.1"; exit 2; }
+	@folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && \
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --only-binary :all: \
+		--target "$$folder" "sglang==$(VERSION)" && \
+	$(BIN)/python -m tools.sglang_api "$$folder"
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

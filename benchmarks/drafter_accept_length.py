@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 
 from transformers import AutoTokenizer
 
-from sglang_hspark.cli.server import serve
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
+from sglang_hspark.server import serve
 
 PROMPTS = [
     "My sourdough never rises. Any advice?",

@@ -1,4 +1,4 @@
-"""Selection (lookup, pricing, choice and slots) on a GPU, beside its torch twin.
+"""Selection (lookup, pricing, choice and allocation) on a GPU, beside its torch twin.
 
 Histories are Python's own library as bytes, so that short matches abound, and each request is
 part of the way through a copy. The L2 cache is emptied before each replay, as a model's pass does.
@@ -19,8 +19,8 @@ from rich.table import Table
 from hspark_kernels.common import routed
 from hspark_kernels.lookup import lookup_torch
 from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.policy.config import HSPARK
 from sglang_hspark.policy.policy import Policy, Shape
-from sglang_hspark.policy.settings import HSPARK
 
 GAMMA, CONTEXT = 7, 131072
 CASES = [(1, 8192), (4, 8192), (32, 8192), (128, 8192), (1, 131000), (4, 131000), (128, 131000)]
@@ -33,15 +33,15 @@ def selection(batch: int, length: int) -> Callable[[], Any]:
     text = b"".join(file.read_bytes() for file in files)
     shape = Shape(batch + 1, CONTEXT, 256, GAMMA, HSPARK.chain, 8192)
     policy, blocks = Policy(shape, CURVE, torch.device("cuda")), []
-    for row in range(1, batch + 1):
-        own = list(text[row * 9000 :][: length - 100])
+    for pool_index in range(1, batch + 1):
+        own = list(text[pool_index * 9000 :][: length - 100])
         copy = own[length // 3 :]
-        policy.admit(row, own + copy[:99], torch.tensor(copy[99]).cuda(), CONTEXT)
-        blocks.append(copy[100:103] + [row % 256] * (GAMMA - 3))
+        policy.admit(pool_index, own + copy[:99], torch.tensor(copy[99]).cuda(), CONTEXT)
+        blocks.append(copy[100:103] + [pool_index % 256] * (GAMMA - 3))
     policy.plan(range(1, batch + 1), tier=32 * batch)
-    rows, block = torch.arange(1, batch + 1).cuda(), torch.tensor(blocks).cuda()
-    confidence, greedy = torch.rand(batch, GAMMA).cuda(), rows > 0
-    return lambda: policy.propose(rows, block, confidence, greedy, CONTEXT)
+    pool_indices, block = torch.arange(1, batch + 1).cuda(), torch.tensor(blocks).cuda()
+    confidence, greedy = torch.rand(batch, GAMMA).cuda(), pool_indices > 0
+    return lambda: policy.propose(pool_indices, block, confidence, greedy, CONTEXT)
 
 
 def median_us(work: Callable[[], Any]) -> float:

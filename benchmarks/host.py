@@ -1,14 +1,15 @@
 """CPU time that a step costs the scheduler, the detokenizer and the HTTP process. Needs no GPU.
 
-python benchmarks/host.py [REGEX OF CASES]
+python -m benchmarks.host [REGEX OF CASES]
 
 A real server with SmolLM2's tokenizer copies Python source out of a long prompt. Its models cost
 nothing, so every step emits 4 x 128 tokens, or 32 x 32. The clocks run from the first such step
 until the last reply has been sent. So they leave out reading the prompts, and include the ends.
 
 The scheduler's time leaves out what a GPU runs: the two models, the drafter's heads and KV update,
-the select, judge and commit stages, and masking and scoring the logits. It so also lacks the calls
-that launch these there, and the attention backend's plan. All else of a step is in it.
+the select, sample and commit stages, and masking and scoring the logits. It so also lacks the calls
+that launch these there, and the attention backend's plan. All else of a step is in it, in
+two parts: planning and launching the step, and the rest, which is mostly work on the tokens.
 """
 
 import argparse
@@ -23,19 +24,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from dummy_qwen import DRAFTER, TARGET
 from rich.console import Console
 from rich.table import Table
 from transformers import AutoTokenizer
 
-from sglang_hspark.cli.server import Server, serve
-from sglang_hspark.drafters import SMALL_MODEL
+from benchmarks.gpu_report.dummy_qwen import write_models
+from sglang_hspark.drafters.known import SMALL_MODEL
+from sglang_hspark.server import Server, serve
 
 SHAPES = (4, 128), (32, 32)  # requests, and the tokens that each gains in a step
 PROMPT_TOKENS, FILE_TOKENS = 8000, 4000
 SMALL = {"vocab_size": 49152, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16, "eos_token_id": 2}
-SMALL_DRAFTER = {"mask_token_id": 16, "target_layer_ids": [0], "num_target_layers": 2}
 FREE_ROWS = {"base_ms": 6, "verify_tokens": [0, 256], "verify_ms": [0, 0.01]}
 
 CHAT = "/v1/chat/completions"
@@ -98,16 +98,12 @@ def cases(file: str) -> dict[str, Case]:
 
 
 def launch_flags(folder: Path) -> list[str]:
-    configs = {"target": TARGET | SMALL, "drafter": DRAFTER | SMALL | SMALL_DRAFTER}
-    for name, config in configs.items():
-        (folder / name).mkdir()
-        (folder / name / "config.json").write_text(json.dumps(config))
     (folder / "curve.json").write_text(json.dumps(FREE_ROWS))
     return [
-        *("--model-path", str(folder / "target"), "--load-format", "dummy", "--dtype", "float32"),
+        *write_models(folder, SMALL),
+        *("--dtype", "float32"),
         *("--tokenizer-path", SMALL_MODEL, "--served-model-name", "default", "--device", "cpu"),
         *("--speculative-algorithm", "HYBRID_SPARK", "--sleep-on-idle", "--skip-server-warmup"),
-        *("--speculative-draft-model-path", str(folder / "drafter")),
         *("--speculative-hspark-cost-curve", str(folder / "curve.json")),
         *("--speculative-hspark-self-check", "off"),
         *("--max-running-requests", "40", "--max-total-tokens", "1000000"),
@@ -137,7 +133,7 @@ def main(wanted: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     source = tokenizer.encode(inspect.getsource(argparse))
     prompt, file = (tokenizer.decode(source[:size]) for size in (PROMPT_TOKENS, FILE_TOKENS))
-    processes = "scheduler", "detokenizer", "HTTP"
+    processes = "launch", "scheduler's rest", "detokenizer", "HTTP"
     headers = (f"{requests} x {gain}, {name}" for requests, gain in SHAPES for name in processes)
     table = Table("CPU ms a step", *headers)
     with TemporaryDirectory() as name:
@@ -145,7 +141,7 @@ def main(wanted: str) -> None:
         script.write_text(json.dumps({"tokens": [2], "requests": 2, "gain": 1}))  # for /health
         env = os.environ | {"CASE": str(script), "OMP_NUM_THREADS": "1", "HSPARK_CPU_GRAPHS": "0"}
         launcher = [str(Path(__file__).with_name("host_server.py"))]
-        with serve(launch_flags(folder), Path("/tmp/host_server.log"), launcher, env) as server:
+        with serve(launch_flags(folder), folder / "server.log", launcher, env) as server:
             server.http.headers["Connection"] = "close"  # an idle one may be closed as we reuse it
             server.post("/freeze_gc")  # as SGLang does after its warm-up
             for title, case in cases(file).items():

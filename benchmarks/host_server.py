@@ -25,7 +25,9 @@ DRAFT = f"{SRT}.speculative.dspark_components.dspark_draft"
 PATIENCE = 20  # seconds
 SCORED = 2048  # tokens, among which the top logprobs are drawn
 
-case = SimpleNamespace(tokens=None, start=None, steps=0, left_out=0.0, on_device=False)
+case = SimpleNamespace(
+    tokens=None, start=None, steps=0, left_out=0.0, launching=0.0, on_device=False
+)
 
 
 @contextmanager
@@ -42,6 +44,12 @@ def others() -> list[psutil.Process]:
     if not hasattr(case, "others"):
         http = psutil.Process().parent()
         case.others = [*(p for p in http.children() if "detok" in p.name()), http]
+        # As on a server with cores to spare, the scheduler keeps its own, and so its caches.
+        own, *rest = psutil.Process().cpu_affinity()
+        psutil.Process().cpu_affinity([own])
+        for other in (*case.others, http.parent()):
+            for thread in other.threads():
+                os.sched_setaffinity(thread.id, rest or [own])
     return case.others
 
 
@@ -50,10 +58,12 @@ def clocks() -> list[float]:
     with left_out():
         idle = 0
         while idle < 2:
-            time.sleep(0.001)
+            until = time.perf_counter() + 0.001
+            while time.perf_counter() < until:  # a sleep would give the core away
+                pass
             idle = 0 if any(p.status() == psutil.STATUS_RUNNING for p in others()) else idle + 1
         theirs = [time.clock_gettime(~p.pid << 3 | 2) for p in others()]  # clock_getcpuclockid(3)
-    return [time.process_time() - case.left_out, *theirs]
+    return [case.launching, time.process_time() - case.left_out - case.launching, *theirs]
 
 
 @plugin_hook(
@@ -108,44 +118,48 @@ def confidence(model: Any, draft_tokens: torch.Tensor, **_: Any) -> tuple[torch.
 
 
 @plugin_hook(f"{OURS}.policy.policy.Policy.plan", HookType.AROUND)
-def plan(original: Callable[..., Any], policy: Any, rows: Any, *args: Any) -> Any:
+def plan(original: Callable[..., Any], policy: Any, pool_indices: Any, *args: Any) -> Any:
     """Requests gain a token a step until all have arrived, and then the clocks start."""
     now = clocks()
-    if case.start is None and len(rows) < case.requests:
+    if case.start is None and len(pool_indices) < case.requests:
         time.sleep(0.05)
         if time.monotonic() > case.admitted + PATIENCE:
-            raise RuntimeError(f"Only {len(rows)} of {case.requests} requests have arrived.")
+            raise RuntimeError(
+                f"Only {len(pool_indices)} of {case.requests} requests have arrived."
+            )
     elif case.start is None:
         case.start, case.steps = now, 0
     case.width = 1 if case.start is None else case.gain
-    planned = original(policy, rows, *args)
-    return policy.adopt(planned._replace(tier=len(rows) * case.width, drafts=True, rests=False))
+    planned = original(policy, pool_indices, *args)
+    return planned._replace(tier=len(pool_indices) * case.width, drafts=True)
 
 
 @plugin_hook(f"{OURS}.policy.policy.Policy.propose", HookType.AROUND)
-def propose(original: Callable[..., Any], policy: Any, rows: torch.Tensor, *args: Any) -> Any:
+def propose(
+    original: Callable[..., Any], policy: Any, pool_indices: torch.Tensor, *args: Any
+) -> Any:
     """The policy proposes once for a batch, and its chains are then overwritten at every step."""
-    if case.proposal is None or len(case.proposal.rows) != len(rows):
-        case.proposal = original(policy, rows, *args)
-    _, chains, slots = proposal = case.proposal._replace(rows=rows)
-    case.written = (policy.history.length - policy.history.prompt)[rows].long()
+    if case.proposal is None or len(case.proposal.pool_indices) != len(pool_indices):
+        case.proposal = original(policy, pool_indices, *args)
+    _, chains, grants = proposal = case.proposal._replace(pool_indices=pool_indices)
+    case.written = (policy.history.length - policy.history.prompt)[pool_indices].long()
     ahead = case.written[:, None] + torch.arange(chains.tokens.shape[1])
     chains.tokens.copy_(case.tokens[ahead.clamp(max=len(case.tokens) - 1)])
-    slots.granted.copy_((len(case.tokens) - case.written - 1).clamp(0, case.width - 1))
-    slots.start.copy_((slots.granted + 1).cumsum(0) - slots.granted - 1)
-    case.steps += int((slots.granted + 1).sum()) / (case.requests * case.gain)
+    grants.granted.copy_((len(case.tokens) - case.written - 1).clamp(0, case.width - 1))
+    grants.start.copy_((grants.granted + 1).cumsum(0) - grants.granted - 1)
+    case.steps += int((grants.granted + 1).sum()) / (case.requests * case.gain)
     return proposal
 
 
-@plugin_hook(f"{OURS}.worker.stages.Stages.judge", HookType.REPLACE)
-def judge(stages: Any, logits: torch.Tensor, *args: Any) -> None:
-    adjusters, observer = args[3:5]
-    rows = stages.rows(len(logits))
+@plugin_hook(f"{OURS}.stages.eager.EagerStages.sample", HookType.REPLACE)
+def sample(stages: Any, logits: torch.Tensor, sampling: Any) -> None:
+    adjusters, observer = sampling.adjusters, sampling.observer
+    rows = stages.buffers.rows(len(logits))
     for adjust in adjusters:
         adjust(logits, rows)
     with left_out():
         at = (case.written[rows.request] + rows.offset).clamp(max=len(case.tokens) - 1)
-        stages.verdicts[: len(at)] = case.tokens[at]
+        stages.buffers.target_tokens[: len(at)] = case.tokens[at]
         if observer:
             observer(torch.randn(len(at), SCORED), rows, case.tokens[at] % SCORED)
 
@@ -156,12 +170,20 @@ def skip(*args: Any) -> None:
     """Device work whose result nothing here needs."""
 
 
-@plugin_hook(f"{OURS}.worker.stages.Stages.select", HookType.AROUND)
-@plugin_hook(f"{OURS}.worker.stages.Stages.commit", HookType.AROUND)
-@plugin_hook(f"{OURS}.worker.verify.Verifier._teach", HookType.AROUND)
+@plugin_hook(f"{OURS}.stages.eager.EagerStages.select", HookType.AROUND)
+@plugin_hook(f"{OURS}.stages.eager.EagerStages.commit", HookType.AROUND)
+@plugin_hook(f"{OURS}.drafters.dspark.DSparkDrafter.update", HookType.AROUND)
 @left_out()
 def in_a_graph(original: Callable[..., Any], *args: Any) -> Any:
     return original(*args)
+
+
+@plugin_hook(f"{SRT}.managers.scheduler.Scheduler.run_batch", HookType.AROUND)
+def launch(original: Callable[..., Any], *args: Any) -> Any:
+    start = time.thread_time() - case.left_out
+    result = original(*args)
+    case.launching += time.thread_time() - case.left_out - start
+    return result
 
 
 @plugin_hook(f"{SRT}.managers.scheduler.Scheduler.process_batch_result", HookType.AFTER)

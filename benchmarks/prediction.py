@@ -16,8 +16,8 @@ from tempfile import TemporaryDirectory
 from drafter_accept_length import PROMPTS
 from transformers import AutoTokenizer
 
-from sglang_hspark.cli.server import Server, serve
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
+from sglang_hspark.server import Server, serve
 
 TOKENS, PERIOD, WRONG = 240, 60, 3
 

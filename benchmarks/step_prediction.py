@@ -21,11 +21,11 @@ from rich.table import Table
 from transformers import AutoTokenizer
 
 from sglang_hspark.bench.workloads import SAMPLES
-from sglang_hspark.cli.server import Server, serve
 from sglang_hspark.cost.cache import FOLDER_VARIABLE
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.options import ALGORITHM
 from sglang_hspark.replay.requests import read_requests
+from sglang_hspark.server import Server, serve
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--requests", nargs="+", type=Path, default=SAMPLES)

@@ -37,7 +37,7 @@ class Counts(NamedTuple):
 
     @property
     def sources(self) -> dict[str, int]:
-        return dict(zip(SOURCES, (*self.by("accepted").values(), self.target), strict=True))
+        return {"dspark": self.accepted_dspark, "copy": self.accepted_copy, "target": self.target}
 
     @property
     def labels(self) -> str:

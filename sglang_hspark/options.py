@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.policy.calibration import Calibration
-from sglang_hspark.policy.settings import DSPARK, HSPARK, LONGEST_CHAIN, PAPER, SETTINGS, Setting
+from sglang_hspark.policy.config import CONFIGS, DSPARK, HSPARK, LONGEST_CHAIN, PAPER, PolicyConfig
 
 ALGORITHM = "HYBRID_SPARK"
 SOURCES_KEY, COUNTS_KEY, LABELS_KEY = "hspark_sources", "hspark", "hspark_labels"  # in meta_info
 
 RECORD = "record"  # the policy that `hspark record` serves with
 BLOCKS_KEY = "hspark_blocks"  # in its replies' meta_info
-POLICIES = {**SETTINGS, RECORD: DSPARK}
+POLICIES = {**CONFIGS, RECORD: DSPARK}
 
 Loaded = TypeVar("Loaded")
 
@@ -68,15 +68,16 @@ class Options(NamedTuple):
     calibration: Calibration | None = None
     max_step_ms: float | None = None  # None for the policy's own bound
     self_check: bool = True
+    # The launch fills in the rest.
+    drafter: str = "none"  # its kind: a module of `sglang_hspark.drafters`
+    gamma: int = 1  # tokens in its block
     other_backends: tuple[str, ...] = ()  # attention backends that could serve too, the best first
 
     @classmethod
     def parse(cls, given: Mapping[str, str]) -> "Options":
         """From the flags that were `given`, by name, else from the environment."""
         if (policy := POLICY.read(given) or "hspark") not in POLICIES:
-            raise LaunchError(
-                f"{POLICY.option} is {policy!r}", f"give one of {', '.join(SETTINGS)}"
-            )
+            raise LaunchError(f"{POLICY.option} is {policy!r}", f"give one of {', '.join(CONFIGS)}")
         chain = MAX_CHAIN.read(given) or str(POLICIES[policy].chain)
         if not (chain.isdecimal() and 2 <= int(chain) <= LONGEST_CHAIN):
             raise LaunchError(
@@ -94,8 +95,9 @@ class Options(NamedTuple):
         )
 
     @property
-    def setting(self) -> Setting:
-        return POLICIES[self.policy]
+    def config(self) -> PolicyConfig:
+        config = POLICIES[self.policy]
+        return config._replace(max_step_ms=self.max_step_ms or config.max_step_ms)
 
 
 def _milliseconds(flag: Flag, given: Mapping[str, str]) -> float | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from sglang_hspark.wishes import LONGEST_PREDICTION
+from sglang_hspark.request_options import LONGEST_PREDICTION
 
 LONGEST_TEXT = 32 * LONGEST_PREDICTION  # characters; more is refused without being tokenised
 PHRASE = 4  # tokens in a row that count as a prediction come true, and not as chance

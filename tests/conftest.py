@@ -1,8 +1,13 @@
 import os
 
 import pytest
-import torch
 from hypothesis import Phase, settings
+
+# Side by side, each test process and its servers keep to one core.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import torch
 
 # Triton chooses between compiling and interpreting when it is imported.
 if not torch.cuda.is_available():

@@ -22,7 +22,7 @@ from huggingface_hub import snapshot_download
 from benchmarks.gpu_report.sizes import GPU
 from benchmarks.gpu_report.workloads import SAMPLE, files_of
 from sglang_hspark.cli.arguments import between
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.errors import InputError
 from tools.gpu_unpack import PACKED, ROOT, SITE, pack_weights
 

@@ -15,10 +15,10 @@ from benchmarks.gpu_report.figures import Compared
 from sglang_hspark.bench.agreement import near_tie_in
 from sglang_hspark.bench.workloads import SAMPLES
 from sglang_hspark.cli.common import served_tokenizer
-from sglang_hspark.cli.server import Server, cause_of
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.errors import ServerError
 from sglang_hspark.replay.requests import read_requests
+from sglang_hspark.server import Server, cause_of
 
 RUNNERS_UP = 8
 PROMPTS = 2  # of each sample

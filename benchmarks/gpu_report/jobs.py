@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from benchmarks.gpu_report.servers import Context
 from benchmarks.gpu_report.sizes import sizes_here
-from sglang_hspark.cli.server import cause_of
 from sglang_hspark.errors import InputError, ServerError
+from sglang_hspark.server import cause_of
 
 
 class Job(NamedTuple):

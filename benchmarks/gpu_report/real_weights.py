@@ -10,9 +10,9 @@ from sglang_hspark.bench.columns import BASES
 from sglang_hspark.bench.results import save
 from sglang_hspark.cli.bench import RUNNING
 from sglang_hspark.cli.main import main
-from sglang_hspark.cli.server import Server
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.errors import ServerError
+from sglang_hspark.server import Server
 
 MODEL = ["--model-path", SMALL_MODEL]
 

@@ -10,11 +10,12 @@ from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 from benchmarks.gpu_report.dummy_qwen import DUMMY_WEIGHTS, draw_weights
 from benchmarks.gpu_report.gated_server import FOLDER
+from sglang_hspark.drafters.interface import Origin
 from sglang_hspark.replay.files import read_traces
 
 DSPARK = "sglang.srt.speculative.dspark_components"
 PROPOSE = f"{DSPARK}.dspark_draft.DraftBlockProposer.propose"
-STAGES = "sglang_hspark.worker.stages.Stages"
+STAGES = "sglang_hspark.stages.eager.EagerStages"
 MOST_REQUESTS = 1024
 
 
@@ -28,7 +29,7 @@ class Script:
             for field in ("output_ids", "draft_ids", "draft_confidence")
         )
         self.firsts = torch.tensor([0, *(len(t.output_ids) for t in traces)]).cumsum(0).tolist()
-        # From a position to the place of the token after it: by pool row, and in the batch.
+        # From a position to the place of the token after it: by pool index, and in the batch.
         self.shift, self.batch_shift = torch.zeros(2, MOST_REQUESTS).long().to(device)
         # The start-up checks replay the same graphs, and must see the models' own tokens.
         self.is_on = torch.tensor(False).to(device)
@@ -57,21 +58,21 @@ def _first_tokens(result: Any, worker: Any, batch: Any, *args: Any) -> None:
                 tokens[at].copy_(own.tokens[first + len(req.output_ids)])
 
 
-def _our_drafts(stages: Any, places: Any, block: Any, *args: Any) -> None:
-    own = _script(places.row.device.type)
-    shift = own.batch_shift[: len(places.row)].copy_(own.shift[places.row])
-    if block.tokens.is_set_to(stages.no_block(len(shift)).tokens):  # DSpark did not run
+def _our_drafts(stages: Any, positions: Any, draft: Any, *args: Any) -> None:
+    own = _script(positions.pool_indices.device.type)
+    shift = own.batch_shift[: len(positions.pool_indices)].copy_(own.shift[positions.pool_indices])
+    if draft.origin is Origin.NONE:
         return
-    at = own.place(shift, places.before)
-    own.write(block.tokens, own.blocks[at])
-    own.write(block.confidence, own.confidences[at])
+    at = own.place(shift, positions.before)
+    own.write(draft.tokens, own.blocks[at])
+    own.write(draft.confidence, own.confidences[at])
 
 
-def _our_verdicts(original: Callable[..., None], stages: Any, logits: Any, *args: Any) -> None:
+def _our_target_tokens(original: Callable[..., None], stages: Any, logits: Any, *args: Any) -> None:
     original(stages, logits, *args)
-    own, rows = _script(logits.device.type), stages.rows(len(logits))
+    own, rows = _script(logits.device.type), stages.buffers.rows(len(logits))
     at = own.place(own.batch_shift[rows.request], rows.position)
-    own.write(stages.verdicts[: len(logits)], own.tokens[at])
+    own.write(stages.buffers.target_tokens[: len(logits)], own.tokens[at])
 
 
 def _stock_drafts(proposal: Any, proposer: Any, *, batch: Any, **kwargs: Any) -> None:
@@ -96,7 +97,7 @@ def install(ours: bool) -> None:
     plugin_hook(f"{DSPARK}.dspark_worker_v2.DSparkWorkerV2._forward_prefill")(_first_tokens)
     if ours:
         plugin_hook(f"{STAGES}.select", HookType.BEFORE)(_our_drafts)
-        plugin_hook(f"{STAGES}.judge", HookType.AROUND)(_our_verdicts)
+        plugin_hook(f"{STAGES}.sample", HookType.AROUND)(_our_target_tokens)
     else:
         plugin_hook(PROPOSE)(_stock_drafts)
         plugin_hook("sglang.srt.layers.logits_processor.LogitsProcessor.forward")(_stock_logits)

@@ -14,10 +14,10 @@ import msgspec
 from benchmarks.gpu_report.sizes import Sizes
 from benchmarks.gpu_report.stretch import Turn
 from sglang_hspark.bench.results import save
-from sglang_hspark.cli.server import Server, cause_of, serve
 from sglang_hspark.cost.cache import FOLDER_VARIABLE
 from sglang_hspark.errors import ServerError
 from sglang_hspark.options import ALGORITHM
+from sglang_hspark.server import Server, cause_of, serve
 
 IS_BUNDLED = (Path(__file__).parents[2] / "packed").is_dir()
 RESOLVED = "attention_backend", "speculative_num_draft_tokens"

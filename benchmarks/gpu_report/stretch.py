@@ -16,7 +16,7 @@ import msgspec
 import psutil
 
 from sglang_hspark.bench.results import save
-from sglang_hspark.cli.server import kill_tree
+from sglang_hspark.server import kill_tree
 
 Stored = TypeVar("Stored")
 

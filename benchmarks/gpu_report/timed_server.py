@@ -15,7 +15,7 @@ from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 from benchmarks.gpu_report import script
 from benchmarks.gpu_report.gated_server import FOLDER, SCHEDULER, launch
 from benchmarks.gpu_report.timeline import DRAFTER, KERNELS, PREFILL, TARGET, Timeline
-from hspark_patches.hooks import install
+from hspark_patches.install import install
 from sglang_hspark.bench.results import save
 
 IS_OURS = os.environ["DECODING"] != "stock"
@@ -35,7 +35,7 @@ def start_run(result: Any, scheduler: Any, request: Any) -> None:
     scheduler.device_module.synchronize()
     script.start(scheduler.device)
     if IS_OURS:
-        scheduler.draft_worker.policy.reset()
+        scheduler.draft_worker.decoder.policy.reset()
     scheduler.device_module.synchronize()
     timeline = Timeline(scheduler.forward_stream)
 
@@ -47,7 +47,7 @@ def end_run(flushed: bool, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         scheduler.device_module.synchronize()
         save(FOLDER / "split.json", timeline.split())
         if IS_OURS:
-            save(FOLDER / "curve.json", scheduler.draft_worker.policy.curve)
+            save(FOLDER / "curve.json", scheduler.draft_worker.decoder.policy.curve)
         timeline = None
 
 
@@ -74,7 +74,7 @@ script.install(IS_OURS)
 if not IS_OURS and torch.cuda.device_count():
     # On SGLang's own FlashInfer backend, DSPARK waits for the device in every step, which it
     # would not on its default. Ours spares it that.
-    install("attention")
+    install("integration.attention")
 
 if __name__ == "__main__":
     launch()

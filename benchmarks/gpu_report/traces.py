@@ -21,13 +21,13 @@ from sglang_hspark.bench.columns import BASES
 from sglang_hspark.bench.measure import WARM_UP_TOKENS, flush
 from sglang_hspark.bench.results import save
 from sglang_hspark.bench.workloads import Answer, Job
-from sglang_hspark.cli.server import Server, cause_of
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.errors import ServerError
 from sglang_hspark.options import POLICY
 from sglang_hspark.replay.files import Trace
 from sglang_hspark.replay.replay import queue_of
 from sglang_hspark.replay.requests import Place
+from sglang_hspark.server import Server, cause_of
 
 HSPARK = [sys.executable, "-c", "from sglang_hspark.cli.main import main; main()"]
 REPLAYS_AT_ONCE = 6

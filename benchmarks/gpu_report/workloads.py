@@ -9,7 +9,7 @@ import msgspec
 from benchmarks.gpu_report.dummy_qwen import TARGET
 from benchmarks.gpu_report.sizes import Cell, Sizes
 from sglang_hspark.errors import InputError
-from sglang_hspark.policy.settings import LONGEST_CHAIN
+from sglang_hspark.policy.config import LONGEST_CHAIN
 from sglang_hspark.replay.files import Trace, read_traces
 
 SAMPLE = Path(__file__).parents[2] / "examples/traces.jsonl.gz"

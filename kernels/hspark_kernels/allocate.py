@@ -1,4 +1,4 @@
-"""Slot allocation: the budget goes to the batch's highest bids.
+"""Row allocation: the budget goes to the batch's highest bids.
 
 Ties go to the earlier request, then to the earlier token. Bids never rise along a chain, so
 each request is granted a prefix, and whether a token is in it does not depend on later tokens.
@@ -20,12 +20,12 @@ CHAIN_BITS = tl.constexpr(8)
 FEW, MANY = (8, 4), (128, 8)  # requests that the one program holds at a time, and its warps
 
 
-class Slots(NamedTuple):
+class Grants(NamedTuple):
     granted: Tensor  # int32 [batch]; draft tokens to verify
     start: Tensor  # int32 [batch]; the anchor's row in the tier, followed by the granted tokens'
 
 
-def allocate_torch(bid: Tensor, size: Tensor) -> Slots:
+def allocate_torch(bid: Tensor, size: Tensor) -> Grants:
     """`bid` is float32 [batch, chain]; `size` float32 [2], the real requests and the tier."""
     levels = level_torch(bid)
     best = levels.flatten().sort(descending=True, stable=True)
@@ -33,7 +33,7 @@ def allocate_torch(bid: Tensor, size: Tensor) -> Slots:
     given = (best.values > 0) & (rank < size[1] - size[0])
     granted = -(rank[: len(levels)] >= size[0]).int()
     granted.scatter_add_(0, best.indices // levels.shape[1], given.int())
-    return Slots(granted, (granted + 1).cumsum(0, dtype=torch.int32) - granted - 1)
+    return Grants(granted, (granted + 1).cumsum(0, dtype=torch.int32) - granted - 1)
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def _allocate(
     CHAIN: tl.constexpr,
 ) -> None:
     # Digit by digit, the highest level at which demand still exceeds the budget. Every token
-    # above that cut gets a slot, and those at it share the spare ones.
+    # above that cut gets a row, and those at it share the spare ones.
     lanes, batch = tl.arange(0, REQUESTS), tl.load(size).to(tl.int32)
     budget, digits = tl.load(size + 1).to(tl.int32) - batch, tl.arange(0, 2**DIGIT_BITS)
     cut, above = 0, 0
@@ -89,10 +89,10 @@ def _allocate(
         row += tl.sum(granted + 1)
 
 
-def allocate_triton(bid: Tensor, size: Tensor) -> Slots:
+def allocate_triton(bid: Tensor, size: Tensor) -> Grants:
     batch, chain = bid.shape
     requests, warps = FEW if batch <= FEW[0] else MANY
-    out = Slots(*(bid.new_empty(batch, dtype=torch.int32) for _ in range(2)))
+    out = Grants(*(bid.new_empty(batch, dtype=torch.int32) for _ in range(2)))
     _allocate[(1,)](bid, size, *out, batch, requests, chain, num_warps=warps)
     return out
 

@@ -23,7 +23,7 @@ TOP_LEVEL = tl.constexpr(2**LEVEL_BITS.value - 1)
 
 
 class History(NamedTuple):
-    """Each request's own tokens, by request-pool row. Position 0 is its prompt's first token, and
+    """Each request's own tokens, by pool index. Position 0 is its prompt's first token, and
     its prediction and respellings lie before that. Only `start` to `length` is read."""
 
     table: Tensor  # int32 [pool, room + capacity]

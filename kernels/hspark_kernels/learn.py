@@ -1,10 +1,10 @@
-"""Online calibration: one damped Newton step on the model's corrections, from a step's verdicts.
+"""Online calibration: one damped Newton step on the model's corrections, after each decode step.
 
-A chain's tokens are judged up to the last verdict that the request gained, which may lie a token
-past its grant. That one does not count for a sampled token, which a grant would test more kindly.
+A chain's tokens were tested up to the last token that the request emitted, which may lie one past
+its grant. That one does not count for a sampled token, which a grant would test more kindly.
 
 Slopes and curvatures are summed as integers, so the order of the sums does not matter and every
-tensor-parallel rank learns the same. Padding gains nothing, so teaches nothing.
+tensor-parallel rank learns the same. Padding emits nothing, so adds nothing.
 """
 
 import torch
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hspark_kernels.accept import Gains
+from hspark_kernels.accept import AcceptResult
 from hspark_kernels.choose import Chains
 from hspark_kernels.common import dispatch
 from hspark_kernels.model import CELLS, KIND_SHIFT, SAMPLED, TRAITS, Model, cell, cell_torch
@@ -24,20 +24,22 @@ PRIOR_EVIDENCE = tl.constexpr(2.0)  # what holds a correction at 0 to begin with
 MOST_EVIDENCE = tl.constexpr(300.0)  # a correction never sets, so it follows the traffic
 
 
-def judged_torch(chains: Chains, granted: Tensor, gains: Gains) -> tuple[Tensor, Tensor, Tensor]:
-    """Of each token [batch, chain]: whether it was judged, its chance, and whether it was right."""
+def tested_torch(
+    chains: Chains, granted: Tensor, acceptance: AcceptResult
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of each token [batch, chain]: whether it was tested, its chance, and whether it was right."""
     offset = torch.arange(chains.tokens.shape[1], device=chains.tokens.device)
     reached = F.pad(chains.survival, (1, -1), value=1.0).clamp(min=FAINTEST.value)
-    judged = (offset < gains.length[:, None]) & (chains.survival > FAINTEST.value)
-    judged &= (offset < granted[:, None]) | (chains.profile >> KIND_SHIFT.value != SAMPLED.value)
-    return judged, chains.survival / reached, chains.tokens == gains.tokens[:, :-1]
+    tested = (offset < acceptance.length[:, None]) & (chains.survival > FAINTEST.value)
+    tested &= (offset < granted[:, None]) | (chains.profile >> KIND_SHIFT.value != SAMPLED.value)
+    return tested, chains.survival / reached, chains.tokens == acceptance.tokens[:, :-1]
 
 
-def learn_torch(model: Model, chains: Chains, granted: Tensor, gains: Gains) -> None:
-    judged, chance, right = judged_torch(chains, granted, gains)
+def learn_torch(model: Model, chains: Chains, granted: Tensor, acceptance: AcceptResult) -> None:
+    tested, chance, right = tested_torch(chains, granted, acceptance)
     slope = ((right.float() - chance) * UNIT.value + 0.5).floor().long()
     curvature = (chance * (1 - chance) * UNIT.value).long() + 1
-    packed, tally = ((slope << 32) + curvature).mul_(judged).flatten(), model.tally[:-1].clone()
+    packed, tally = ((slope << 32) + curvature).mul_(tested).flatten(), model.tally[:-1].clone()
     for trait in range(TRAITS.value):
         tally.index_add_(0, cell_torch(chains.profile, trait).flatten(), packed)
     slope, curvature = (tally >> 32) / UNIT.value, tally.int() / UNIT.value
@@ -55,7 +57,7 @@ def _learn(
     survivals: tl.tensor,
     profiles: tl.tensor,
     grants: tl.tensor,
-    gained: tl.tensor,
+    emitted: tl.tensor,
     lengths: tl.tensor,
     CHAIN: tl.constexpr,
     CHAIN_LANES: tl.constexpr,
@@ -63,15 +65,15 @@ def _learn(
     request, offset = tl.program_id(0), tl.arange(0, CHAIN_LANES)
     at, seen = request * CHAIN + offset, (offset < tl.load(lengths + request)) & (offset < CHAIN)
     survival = tl.load(survivals + at, mask=seen, other=0.0)
-    judged = survival > FAINTEST
-    chance = survival / tl.load(survivals + at - 1, mask=judged & (offset > 0), other=1.0)
-    right = tl.load(tokens + at, mask=seen) == tl.load(gained + at + request, mask=seen)
+    tested = survival > FAINTEST
+    chance = survival / tl.load(survivals + at - 1, mask=tested & (offset > 0), other=1.0)
+    right = tl.load(tokens + at, mask=seen) == tl.load(emitted + at + request, mask=seen)
     slope = tl.floor((right.to(tl.float32) - chance) * UNIT + 0.5).to(tl.int64)
     packed = (slope << 32) + (chance * (1 - chance) * UNIT).to(tl.int64) + 1
     profile = tl.load(profiles + at, mask=seen, other=0)
-    judged &= (offset < tl.load(grants + request)) | (profile >> KIND_SHIFT != SAMPLED)
+    tested &= (offset < tl.load(grants + request)) | (profile >> KIND_SHIFT != SAMPLED)
     for trait in tl.static_range(TRAITS):
-        tl.atomic_add(tallies + cell(profile, trait), packed, mask=judged, sem="relaxed")
+        tl.atomic_add(tallies + cell(profile, trait), packed, mask=tested, sem="relaxed")
 
     # The last program to get here has everyone's tallies, and takes the step.
     tl.debug_barrier()
@@ -88,11 +90,11 @@ def _learn(
         tl.store(tallies + CELLS, 0)
 
 
-def learn_triton(model: Model, chains: Chains, granted: Tensor, gains: Gains) -> None:
+def learn_triton(model: Model, chains: Chains, granted: Tensor, acceptance: AcceptResult) -> None:
     batch, chain = chains.tokens.shape
     _learn[(batch,)](
         *model[1:], chains.tokens, chains.survival, chains.profile, granted,
-        gains.tokens, gains.length, chain, triton.next_power_of_2(chain),
+        acceptance.tokens, acceptance.length, chain, triton.next_power_of_2(chain),
     )  # fmt: skip
 
 

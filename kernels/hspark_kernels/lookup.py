@@ -1,4 +1,4 @@
-"""Lookup: for every graft, the earlier place in the history that best continues it.
+"""Prompt lookup: for every graft, the earlier place in the history that best continues it.
 
 One scan serves all grafts. A match of history + block[:j] that ends at position e is a match of
 history + block[:j - 1] that ends at e - 1, grown by a token or broken. The scan ranks matches by
@@ -32,7 +32,7 @@ MOST_SPLITS = tl.constexpr(512)
 
 
 class Search(NamedTuple):
-    shortest: int = 2  # match that is copied from; at least 2. Above SCAN_DEPTH there is none
+    shortest: int = 2  # match that is copied from; from 2 to SCAN_DEPTH
     longest: int = LONGEST_MATCH.value  # match that is told from a longer one
     grafts: bool = True  # else only candidate 0 copies
     cursor: bool = True  # else equal matches go to the earliest
@@ -81,16 +81,23 @@ def _best_two(text: Tensor, start: Tensor, length: Tensor, cursor: Tensor, gamma
 
 
 def candidates_of(
-    fields: list[Tensor], room: int, rows: Tensor, block: Tensor, chain: int, options: list[int]
+    fields: list[Tensor],
+    room: int,
+    pool_indices: Tensor,
+    block: Tensor,
+    chain: int,
+    options: list[int],
 ) -> list[Tensor]:
     """Its work follows the data. As an operator it is one opaque launch, like the kernel."""
     shortest, longest, grafts, has_cursor = options
-    (batch, gamma), device, margin = block.shape, rows.device, LONGEST_MATCH.value
-    state = torch.stack(fields[1:])[:, rows].long()
+    (batch, gamma), device, margin = block.shape, pool_indices.device, LONGEST_MATCH.value
+    state = torch.stack(fields[1:])[:, pool_indices].long()
     start, prompt, length, limit, cursor, mark, width, copies = state
     cursor = cursor if has_cursor else start
     first, last = int(start.min()), int(length.max())
-    text = F.pad(fields[0][:, room + first : room + last].index_select(0, rows), (margin, gamma))
+    text = F.pad(
+        fields[0][:, room + first : room + last].index_select(0, pool_indices), (margin, gamma)
+    )
     zero = margin - first  # the column of position 0
     graft = torch.arange(gamma + 1, device=device)
     tip = (zero + length)[:, None] + graft
@@ -137,21 +144,24 @@ _lookup = opaque(candidates_of)
 
 
 def lookup_torch(
-    history: History, rows: Tensor, block: Tensor, chain: int, span: int, search: Search
+    history: History, pool_indices: Tensor, block: Tensor, chain: int, span: int, search: Search
 ) -> Candidates:
-    """`rows` is int64 [batch], `block` int64 [batch, gamma]. `span`, the most tokens that a
+    """`pool_indices` is int64 [batch], `block` int64 [batch, gamma]. `span`, the most tokens that a
     history is likely to hold, only sizes the kernel's grid."""
     options = [int(option) for option in search]
-    return Candidates(*_lookup(list(history[:-1]), history.room, rows, block, chain, options))
+    return Candidates(
+        *_lookup(list(history[:-1]), history.room, pool_indices, block, chain, options)
+    )
 
 
 @triton.jit
 def _scan(
-    table: tl.tensor,  # at position 0 of row 0
+    table: tl.tensor,  # at position 0 of the pool's first request
     starts: tl.tensor,
     lengths: tl.tensor,
     cursors: tl.tensor,
-    rows: tl.tensor,
+    copies: tl.tensor,
+    pool_indices: tl.tensor,
     blocks: tl.tensor,
     ranks: tl.tensor,  # out: int32 [batch, GRAFT_LANES, splits, 2]
     stride: int,
@@ -162,14 +172,15 @@ def _scan(
     BLOCK: tl.constexpr,
 ) -> None:
     request, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    row = tl.load(rows + request)
-    text, cursor = table + row * stride, tl.load(cursors + row)
-    start, length = tl.load(starts + row), tl.load(lengths + row)
+    pool_index = tl.load(pool_indices + request)
+    text, cursor = table + pool_index * stride, tl.load(cursors + pool_index)
+    start, length = tl.load(starts + pool_index), tl.load(lengths + pool_index)
     grafts = tl.arange(0, GRAFT_LANES)
     best, second = tl.zeros([GRAFT_LANES], tl.int32), tl.zeros([GRAFT_LANES], tl.int32)
     # A lane follows one match through the grafts, so some begin before the history does.
     first = start + split * BLOCK - GAMMA
-    while first < length:
+    scanned = tl.where(tl.load(copies + pool_index) > 0, length, start - GAMMA)
+    while first < scanned:
         end = first + tl.arange(0, BLOCK)
         unbroken = end < length
         match = tl.zeros([BLOCK], tl.int32)
@@ -216,7 +227,7 @@ def _source(rank: tl.tensor, cursor: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["splits"])
 def _copy(
-    table: tl.tensor,  # at position 0 of row 0
+    table: tl.tensor,  # at position 0 of the pool's first request
     starts: tl.tensor,
     prompts: tl.tensor,
     lengths: tl.tensor,
@@ -225,7 +236,7 @@ def _copy(
     marks: tl.tensor,
     widths: tl.tensor,
     copies: tl.tensor,
-    rows: tl.tensor,
+    pool_indices: tl.tensor,
     blocks: tl.tensor,
     ranks: tl.tensor,
     tokens: tl.tensor,  # out, and the next five: the fields of Candidates
@@ -243,10 +254,10 @@ def _copy(
     LONGEST: tl.constexpr,
 ) -> None:
     request, graft = tl.program_id(0), tl.program_id(1)
-    row = tl.load(rows + request)
-    text, block = table + row * stride, blocks + request * GAMMA
-    length, cursor = tl.load(lengths + row), tl.load(cursors + row)
-    lanes, copying = tl.arange(0, 2 * MOST_SPLITS), tl.load(copies + row)
+    pool_index = tl.load(pool_indices + request)
+    text, block = table + pool_index * stride, blocks + request * GAMMA
+    length, cursor = tl.load(lengths + pool_index), tl.load(cursors + pool_index)
+    lanes, copying = tl.arange(0, 2 * MOST_SPLITS), tl.load(copies + pool_index)
     ranks += (request * GRAFT_LANES + graft) * splits * 2
     rank = tl.load(ranks + lanes, mask=(lanes < 2 * splits) & (copying > 0), other=0)
     best = tl.max(rank)
@@ -254,7 +265,7 @@ def _copy(
     found, tip = best > 0, length + graft
     source, other = _source(best, cursor), _source(second, cursor)
 
-    last, since = _read(text, length, block, tip - 1, tip > 0), tip - tl.load(marks + row)
+    last, since = _read(text, length, block, tip - 1, tip > 0), tip - tl.load(marks + pool_index)
     end = tl.where(copying > 1, length, cursor)
     place, resumed = resumption(text, last, cursor, since, end, best >> MATCH_SHIFT)
     ousts = (resumed > 0) & ~(found & (place == source))
@@ -262,7 +273,7 @@ def _copy(
     found, source = found | ousts, tl.where(ousts, place, source)
 
     back = tl.arange(0, LONGEST_MATCH) + 1
-    inside = found & (source - back >= tl.load(starts + row)) & (back <= LONGEST)
+    inside = found & (source - back >= tl.load(starts + pool_index)) & (back <= LONGEST)
     there = _read(text, length, block, source - back, inside)
     here = _read(text, length, block, tip - back, inside)
     match = tl.min(tl.where(inside & (there == here), LONGEST_MATCH, back - 1))
@@ -274,13 +285,13 @@ def _copy(
     shared = tl.min(tl.where(copy == rival, CHAIN, offset))
 
     candidate = request * (GAMMA + 1) + graft
-    space = tl.minimum(tl.load(widths + row), tl.load(limits + row) - length) - 1
+    space = tl.minimum(tl.load(widths + pool_index), tl.load(limits + pool_index) - length) - 1
     tokens += candidate * CHAIN
     drafted = tl.load(block + offset, mask=(offset < graft) & (offset < space), other=NO_TOKEN)
     tl.store(tokens + offset, drafted, mask=offset < graft)
     copy = tl.where(graft + offset < space, copy, NO_TOKEN)
     tl.store(tokens + graft + offset, copy.to(tl.int64), mask=graft + offset < CHAIN)
-    origin = 1 + (source >= 0).to(tl.int32) + (source >= tl.load(prompts + row)).to(tl.int32)
+    origin = 1 + (source >= 0).to(tl.int32) + (source >= tl.load(prompts + pool_index)).to(tl.int32)
     tl.store(sources + candidate, source)
     tl.store(matches + candidate, match + tl.where(resumed > 0, RESUMED_RUN, 0))
     tl.store(distances + candidate, tl.where(found, source - cursor, 0))
@@ -289,7 +300,7 @@ def _copy(
 
 
 def lookup_triton(
-    history: History, rows: Tensor, block: Tensor, chain: int, span: int, search: Search
+    history: History, pool_indices: Tensor, block: Tensor, chain: int, span: int, search: Search
 ) -> Candidates:
     (batch, gamma), stride = block.shape, history.table.shape[1]
     splits = min(triton.cdiv(span + gamma, BLOCK), triton.cdiv(PROGRAMS, batch), MOST_SPLITS.value)
@@ -297,14 +308,15 @@ def lookup_triton(
     cursor = history.cursor if search.cursor else history.start
     ranks = cursor.new_empty(batch, graft_lanes, splits, 2)
     _scan[batch, splits](
-        history.tokens, history.start, history.length, cursor, rows, block, ranks,
-        stride, gamma, graft_lanes, gamma * search.grafts, search.shortest, BLOCK, num_warps=1,
+        history.tokens, history.start, history.length, cursor, history.copies,
+        pool_indices, block, ranks, stride, gamma, graft_lanes,
+        gamma * search.grafts, search.shortest, BLOCK, num_warps=1,
     )  # fmt: skip
     facts = (cursor.new_empty(batch, gamma + 1) for _ in Candidates._fields[1:])
     out = Candidates(block.new_empty(batch, gamma + 1, chain), *facts)
     _copy[batch, gamma + 1](
         history.tokens, history.start, history.prompt, history.length, history.limit, cursor,
-        history.mark, history.width, history.copies, rows, block, ranks, *out,
+        history.mark, history.width, history.copies, pool_indices, block, ranks, *out,
         stride, splits, gamma, graft_lanes, chain, triton.next_power_of_2(chain), search.longest,
     )  # fmt: skip
     return out

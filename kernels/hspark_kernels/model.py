@@ -14,13 +14,13 @@ from torch import Tensor
 TERMS = ("bias", "log_run", "log_match", "log_position", "runner_up_agrees", "runner_up_parts")
 
 # Kinds of token. The first five are a greedy request's; two drafters are compared only there.
-BLOCK = tl.constexpr(0)  # DSpark's, with no copy on offer
-COPY = tl.constexpr(1)  # a copy's, past what DSpark drafted for this text
+BLOCK = tl.constexpr(0)  # the drafter's, with no copy on offer
+COPY = tl.constexpr(1)  # a copy's, past what the drafter proposed for this text
 DISPUTED = tl.constexpr(2)  # added to either, where the other drafter has another token
 AGREED = tl.constexpr(4)
 SAMPLED = tl.constexpr(6)  # added to BLOCK or COPY
 
-# A token's profile is its kind above five traits of four bits: from the lowest, DSpark's
+# A token's profile is its kind above five traits of four bits: from the lowest, the drafter's
 # confidence, the run, the runner-up's view, the copy's origin, and its place by the cursor.
 TRAITS = tl.constexpr(5)
 KIND_SHIFT = tl.constexpr(4 * TRAITS.value)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hspark_kernels.allocate import Slots
+from hspark_kernels.allocate import Grants
 from hspark_kernels.common import NO_TOKEN, dispatch
 
 TAIL = tl.constexpr(256)
@@ -26,48 +26,56 @@ class Rows(NamedTuple):
     slot: Tensor  # in the KV pool
     request: Tensor
     offset: Tensor  # chain tokens that the row has seen
-    sample: Tensor  # the token that it tests, if DSpark sampled that one, else NO_TOKEN
+    sample: Tensor  # the token that it tests, if the drafter sampled that one, else NO_TOKEN
 
 
-class Extents(NamedTuple):
-    """For a batch or more. Past the batch, requests have no rows."""
+class QueryOffsets(NamedTuple):
+    """Each request's rows in the tier: `start` is attention's `qo_indptr`. They may be longer than
+    the batch, and past it requests have no rows."""
 
     length: Tensor  # int32 [n]
     start: Tensor  # int32 [n + 1]
 
 
-class Places(NamedTuple):
+class BatchPositions(NamedTuple):
     """Where the requests stand in SGLang's tables."""
 
     table: Tensor  # int32 [pool, context]; each position's KV slot
-    row: Tensor  # int64 [batch]
+    pool_indices: Tensor  # int64 [batch]
     before: Tensor  # int64 [batch]; the anchor's position
     anchor: Tensor  # int64 [batch], of any stride
 
 
 def pack_torch(
-    rows: Rows, extents: Extents, places: Places, tokens: Tensor, sampled: Tensor, slots: Slots
+    rows: Rows,
+    query_offsets: QueryOffsets,
+    positions: BatchPositions,
+    tokens: Tensor,
+    sampled: Tensor,
+    grants: Grants,
 ) -> None:
-    """Fills `rows` and `extents`. The first `sampled` [batch] of `tokens` were sampled."""
-    extents.length.copy_(F.pad(slots.granted + 1, (0, len(extents.length) - len(tokens))))
-    extents.start.copy_(F.pad(extents.length.cumsum(0), (1, 0)))
+    """Fills `rows` and `query_offsets`. The first `sampled` [batch] of `tokens` were sampled."""
+    query_offsets.length.copy_(
+        F.pad(grants.granted + 1, (0, len(query_offsets.length) - len(tokens)))
+    )
+    query_offsets.start.copy_(F.pad(query_offsets.length.cumsum(0), (1, 0)))
     row = torch.arange(len(rows.token), device=tokens.device, dtype=torch.int32)
-    real = row < extents.start[-1]
-    request = (torch.searchsorted(slots.start, row, right=True) - 1) * real
-    offset = (row - slots.start[request]) * real
-    text = torch.cat([places.anchor[:, None], tokens, tokens[:, :1]], dim=1)
-    position = (places.before[request] + offset) * real
-    slot = places.table[places.row[request], position] * real
-    tests = real & (offset < slots.granted.minimum(sampled)[request])
+    real = row < query_offsets.start[-1]
+    request = (torch.searchsorted(grants.start, row, right=True) - 1) * real
+    offset = (row - grants.start[request]) * real
+    text = torch.cat([positions.anchor[:, None], tokens, tokens[:, :1]], dim=1)
+    position = (positions.before[request] + offset) * real
+    slot = positions.table[positions.pool_indices[request], position] * real
+    tests = real & (offset < grants.granted.minimum(sampled)[request])
     sample = torch.where(tests, text[request, offset + 1], NO_TOKEN.value)
     fields = text[request, offset] * real, position, slot, request, offset, sample
     for out, field in zip(rows, fields, strict=True):
         out.copy_(field)
 
 
-@triton.jit(do_not_specialize=["anchor_stride", "context", "tier", "extents"])
+@triton.jit(do_not_specialize=["anchor_stride", "context", "tier", "padded_batch"])
 def _pack(
-    out_tokens: tl.tensor,  # out, and the next seven: the fields of Rows and Extents
+    out_tokens: tl.tensor,  # out, and the next seven: the fields of Rows and QueryOffsets
     out_positions: tl.tensor,
     out_slots: tl.tensor,
     out_requests: tl.tensor,
@@ -76,7 +84,7 @@ def _pack(
     out_lengths: tl.tensor,
     out_starts: tl.tensor,
     table: tl.tensor,
-    pool_rows: tl.tensor,
+    pool_indices: tl.tensor,
     befores: tl.tensor,
     anchors: tl.tensor,
     tokens: tl.tensor,
@@ -86,7 +94,7 @@ def _pack(
     anchor_stride: int,
     context: int,
     tier: int,
-    extents: int,
+    padded_batch: int,
     CHAIN: tl.constexpr,
     WIDTH_LANES: tl.constexpr,
 ) -> None:
@@ -100,7 +108,7 @@ def _pack(
     tests = offset < tl.minimum(granted, tl.load(sampled + request))
     sample = tl.load(chain, mask=tests, other=NO_TOKEN)
     position = tl.load(befores + request) + offset
-    slot = tl.load(table + tl.load(pool_rows + request) * context + position, mask=own)
+    slot = tl.load(table + tl.load(pool_indices + request) * context + position, mask=own)
     tl.store(out_tokens + row, token, mask=own)
     tl.store(out_positions + row, position, mask=own)
     tl.store(out_slots + row, slot, mask=own)
@@ -119,20 +127,25 @@ def _pack(
         tl.store(out_requests + spare, 0, mask=spare < tier)
         tl.store(out_offsets + spare, 0, mask=spare < tier)
         tl.store(out_samples + spare, NO_TOKEN, mask=spare < tier)
-    for first in range(batch + request * TAIL, extents + 1, batch * TAIL):
+    for first in range(batch + request * TAIL, padded_batch + 1, batch * TAIL):
         spare = first + tl.arange(0, TAIL)
-        tl.store(out_lengths + spare, 0, mask=spare < extents)
-        tl.store(out_starts + spare, used, mask=spare <= extents)
+        tl.store(out_lengths + spare, 0, mask=spare < padded_batch)
+        tl.store(out_starts + spare, used, mask=spare <= padded_batch)
 
 
 def pack_triton(
-    rows: Rows, extents: Extents, places: Places, tokens: Tensor, sampled: Tensor, slots: Slots
+    rows: Rows,
+    query_offsets: QueryOffsets,
+    positions: BatchPositions,
+    tokens: Tensor,
+    sampled: Tensor,
+    grants: Grants,
 ) -> None:
     batch, chain = tokens.shape
     _pack[(batch,)](
-        *rows, *extents, *places, tokens, sampled, *slots,
-        places.anchor.stride(0), places.table.stride(0), len(rows.token), len(extents.length),
-        chain, triton.next_power_of_2(chain + 1),
+        *rows, *query_offsets, *positions, tokens, sampled, *grants,
+        positions.anchor.stride(0), positions.table.stride(0),
+        len(rows.token), len(query_offsets.length), chain, triton.next_power_of_2(chain + 1),
     )  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 """Acceptance pricing: the survival of every token in every candidate, on one scale.
 
-Before its learned corrections, a DSpark token has the drafter's confidence, and a copied token a
-logistic estimate, chiefly from its run: the tokens that match before it.
+Before its learned corrections, a token of the block has the drafter's confidence, and a copied one
+a logistic estimate, chiefly from its run: the tokens that match before it.
 
 Where both drafters offer a token for the same text, each is evidence on the other. That reads
 the drafted token, so only greedy requests use it: a sampled token must not decide its own test.
@@ -33,7 +33,7 @@ DOUBT = tl.constexpr(1e-4)  # a confidence is taken to be this far from 0 and 1 
 # A logarithm becomes a trait as log * scale + shift. The shift keeps round inputs off the edges.
 RUN_SCALE, RUN_SHIFT = tl.constexpr(2.164), tl.constexpr(1.1)
 ODDS_SCALE, ODDS_SHIFT = tl.constexpr(1.4), tl.constexpr(5.25)
-UNDRAFTED = tl.constexpr(15)  # the confidence trait where DSpark has none to give
+UNDRAFTED = tl.constexpr(15)  # the confidence trait where the drafter has none to give
 
 
 class Prices(NamedTuple):
@@ -85,7 +85,7 @@ def price_torch(
     sampled = SAMPLED.value * (~greedy).int()[:, None, None]
     profile[..., gamma:] |= (sampled + 1) << KIND_SHIFT.value | UNDRAFTED.value
 
-    # Over the length of the block, DSpark has a say.
+    # Over the length of the block, the drafter has a say.
     copied, copy_odds = copied[:, :gamma], odds[..., :gamma]
     sure = confidence.nan_to_num(0).clamp(DOUBT.value, 1 - DOUBT.value)[:, None]
     block_odds, block = sure.logit(), tokens[:, gamma:, :gamma]

@@ -29,22 +29,34 @@ class Tiling(NamedTuple):
 class WorkList(NamedTuple):
     """int32, but for `valid`. Items that are not valid hold zeros."""
 
-    query_start: Tensor  # [slots + 1]
-    kv_start: Tensor  # [slots + 1]
-    kv_length: Tensor  # [slots]
+    query_start: Tensor  # [max_batch + 1]
+    kv_start: Tensor  # [max_batch + 1]
+    kv_length: Tensor  # [max_batch]
     request: Tensor  # [items]
     query_tile: Tensor  # [items]
     kv_chunk: Tensor  # [items]
     valid: Tensor  # uint8 [items]
     row_parts: Tensor  # [tier + 1]; where a row's partial results start. Padding has none
-    request_parts: Tensor  # [slots + 1]; where a request's do
+    request_parts: Tensor  # [max_batch + 1]; where a request's do
     chunk: Tensor  # [1]
     tier: Tensor  # [1]
 
     @classmethod
-    def empty(cls, slots: int, tier: int, items: int) -> "WorkList":
+    def empty(cls, max_batch: int, tier: int, items: int) -> "WorkList":
         """Apart from any workspace of FlashInfer's, and holding no valid plan."""
-        sizes = slots + 1, slots + 1, slots, items, items, items, items, tier + 1, slots + 1, 1, 1
+        sizes = (
+            max_batch + 1,
+            max_batch + 1,
+            max_batch,
+            items,
+            items,
+            items,
+            items,
+            tier + 1,
+            max_batch + 1,
+            1,
+            1,
+        )
         work = cls(*(torch.full((size,), -1, dtype=torch.int32) for size in sizes))
         return work._replace(valid=work.valid.byte())
 
@@ -82,7 +94,7 @@ def schedule_torch(work: WorkList, before: Tensor, count: Tensor, tiling: Tiling
         out.copy_(field)
 
 
-@triton.jit(do_not_specialize=["batch", "slots", "items", "tier"])
+@triton.jit(do_not_specialize=["batch", "max_batch", "items", "tier"])
 def _schedule(
     query_starts: tl.tensor,  # out, and the next ten: the fields of WorkList
     kv_starts: tl.tensor,
@@ -98,19 +110,19 @@ def _schedule(
     befores: tl.tensor,
     counts: tl.tensor,
     batch: int,
-    slots: int,
+    max_batch: int,
     items: int,
     tier: int,
     GROUP: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     AT_ONCE: tl.constexpr,
     WINDOW: tl.constexpr,
-    SLOT_LANES: tl.constexpr,
+    BATCH_LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    slot = tl.arange(0, SLOT_LANES)
-    count = tl.load(counts + slot, mask=slot < batch, other=0).to(tl.int32)
-    kv_length = tl.load(befores + slot, mask=count > 0, other=0).to(tl.int32) + count
+    lane = tl.arange(0, BATCH_LANES)
+    count = tl.load(counts + lane, mask=lane < batch, other=0).to(tl.int32)
+    kv_length = tl.load(befores + lane, mask=count > 0, other=0).to(tl.int32) + count
     reach = tl.maximum(kv_length, 1)
     if WINDOW >= 0:
         reach = tl.minimum(reach, WINDOW + QUERY_TILE)
@@ -128,28 +140,28 @@ def _schedule(
     local = at[:, None] - (tl.cumsum(own) - own)[None, :]
     owner = ((local >= 0) & (local < own[None, :])).to(tl.int32)
     local, each = tl.sum(owner * local, 1), tl.maximum(tl.sum(owner * chunks[None, :], 1), 1)
-    tl.store(requests + at, tl.sum(owner * slot[None, :], 1), mask=at < items)
+    tl.store(requests + at, tl.sum(owner * lane[None, :], 1), mask=at < items)
     tl.store(query_tiles + at, local // each, mask=at < items)
     tl.store(kv_chunks + at, local % each, mask=at < items)
     tl.store(valid + at, (at < tl.sum(own)).to(tl.uint8), mask=at < items)
     earlier = tl.minimum(tl.maximum(at[:, None] - query_start[None, :], 0), count[None, :])
     tl.store(row_parts + at, tl.sum(earlier * chunks[None, :], 1), mask=at <= tier)
     if tl.program_id(0) == 0:
-        tl.store(query_starts + slot, query_start, mask=slot <= slots)
-        tl.store(kv_starts + slot, tl.cumsum(kv_length) - kv_length, mask=slot <= slots)
-        tl.store(kv_lengths + slot, kv_length, mask=slot < slots)
+        tl.store(query_starts + lane, query_start, mask=lane <= max_batch)
+        tl.store(kv_starts + lane, tl.cumsum(kv_length) - kv_length, mask=lane <= max_batch)
+        tl.store(kv_lengths + lane, kv_length, mask=lane < max_batch)
         parts = count * chunks
-        tl.store(request_parts + slot, tl.cumsum(parts) - parts, mask=slot <= slots)
+        tl.store(request_parts + lane, tl.cumsum(parts) - parts, mask=lane <= max_batch)
         tl.store(out_chunk, low)
         tl.store(out_tier, tier)
 
 
 def schedule_triton(work: WorkList, before: Tensor, count: Tensor, tiling: Tiling) -> None:
-    slots, items, tier = len(work.kv_length), len(work.request), len(work.row_parts) - 1
-    lanes = max(triton.next_power_of_2(slots + 1), 128)
+    max_batch, items, tier = len(work.kv_length), len(work.request), len(work.row_parts) - 1
+    lanes = max(triton.next_power_of_2(max_batch + 1), 128)
     block = max(TILE // lanes, 1)
     _schedule[(triton.cdiv(max(items, tier + 1), block),)](
-        *work, before, count, len(count), slots, items, tier, *tiling, lanes, block
+        *work, before, count, len(count), max_batch, items, tier, *tiling, lanes, block
     )
 
 

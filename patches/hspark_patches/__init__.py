@@ -1,4 +1,5 @@
 """Hooks into SGLang, one concern a file. No installed file is edited.
 
-Each module lists its `HOOKS`, says why it exists, and what change in SGLang would retire it.
+Each patch lists its `HOOKS`, says why it exists, and what change in SGLang would retire it.
+`plugin` is where SGLang comes in, and `install` says which patches go into which processes.
 """

@@ -1,7 +1,7 @@
 """The two entry points. SGLang calls them in every process of every launch, ours or not.
 
 So they do the least that lets HYBRID_SPARK be asked for, and a problem stops only a launch that
-asks for it. The hooks that change serving are installed by `worker` when it is chosen.
+asks for it. The hooks that change serving are installed once it is chosen.
 """
 
 import os
@@ -13,15 +13,11 @@ from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from typing import Any
 
-from hspark_patches.hooks import REINSTALL, SGLANG_VERSION, install
+from hspark_patches.install import CPU, LAUNCH, REINSTALL, SGLANG_VERSION, install
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import ALGORITHM, asks_for_hybrid
 
 CPU_PLATFORM = "hspark_cpu"
-LAUNCH_PATCHES = ("flags", "launch", "drafter", "worker", "spawned")
-CPU_PATCHES = [
-    f"cpu.{name}" for name in ("launch", "drafter", "fp8", "graphs", "kernels", "ngram", "weights")
-]
 
 
 def _is_pinned_release() -> bool:
@@ -34,10 +30,10 @@ def activate_cpu() -> str | None:
     if not _is_pinned_release():
         return None
     with suppress(LaunchError):  # only `Runtime` needs it
-        install("frontend")
+        install("integration.launch.frontend")
     if os.environ.get("SGLANG_PLATFORM") != CPU_PLATFORM and _has_device():
         return None
-    return "sglang_hspark.cpu.platform.CpuPlatform"
+    return "hspark_patches.cpu.platform.CpuPlatform"
 
 
 def _has_device() -> bool:
@@ -61,7 +57,7 @@ def register() -> None:
     try:
         if not _is_pinned_release():
             raise LaunchError(f"SGLang is {version('sglang')}, not {SGLANG_VERSION}", REINSTALL)
-        install(*LAUNCH_PATCHES, *(CPU_PATCHES if activate_cpu() else ()))
+        install(*LAUNCH, *(CPU if activate_cpu() else ()))
     except LaunchError as error:
         _refuse(error)
 

@@ -76,16 +76,16 @@ class RaggedFlashInferBackend(FlashInferAttnBackend):
         self._attentions: dict[tuple[int, int], list[RaggedAttention]] = {}
         self._window_writes = table.new_zeros(0, dtype=torch.int64)
 
-    def attentions(self, tier: int, slots: int) -> list[RaggedAttention]:
-        if (tier, slots) not in self._attentions:
-            needed = workspace_bytes(self.heads[0], tier, slots, self._workspace.device)
+    def attentions(self, tier: int, max_batch: int) -> list[RaggedAttention]:
+        if (tier, max_batch) not in self._attentions:
+            needed = workspace_bytes(self.heads[0], tier, max_batch, self._workspace.device)
             if needed > len(self._workspace):
                 self._workspace = self._workspace.new_empty(triton.next_power_of_2(needed))
-            self._attentions[tier, slots] = [
-                RaggedAttention(heads, tier, slots, self._workspace, kv_slots)
+            self._attentions[tier, max_batch] = [
+                RaggedAttention(heads, tier, max_batch, self._workspace, kv_slots)
                 for heads, kv_slots in zip(self.heads, self._kv_slots, strict=True)
             ]
-        return self._attentions[tier, slots]
+        return self._attentions[tier, max_batch]
 
     def check_plans(self) -> None:
         """Raises AssertionError unless our plans are FlashInfer's, with and without a split."""

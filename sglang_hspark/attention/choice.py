@@ -6,14 +6,14 @@ attention at all, which is all that the drafter needs, because its blocks are of
 backend that passes only the first could verify chains that are padded to one length.
 
 The answers are read from the sources of SGLang, FlashInfer and FlashAttention. SGLang's own rules
-for each model are not repeated here: `hspark_patches.backends` asks SGLang for those.
+for each model are not repeated here: the patch `backends` asks SGLang for those.
 """
 
 from typing import Any, NamedTuple
 
-from sglang_hspark.cpu.platform import ATTENTION_BACKEND as CPU_BACKEND
 from sglang_hspark.options import options_of
 
+CPU_BACKEND = "hspark_cpu"  # the CPU platform's
 # The best first. Only FlashInfer's path has run on a GPU, and it alone splits the KV by the rows
 # that each request really has.
 RAGGED_BACKENDS = ("flashinfer", "fa3", "trtllm_mha", "trtllm_mla", "fa4", CPU_BACKEND)

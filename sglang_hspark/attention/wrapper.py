@@ -50,25 +50,25 @@ def items_at_once(heads: Heads, device: torch.device) -> int:
     return BLOCKS_PER_MULTIPROCESSOR * multiprocessors // heads.kv
 
 
-def _most_items(heads: Heads, tier: int, slots: int, tile: int, device: torch.device) -> int:
-    tiles = (tier + slots) * (heads.query // heads.kv) // tile + slots
+def _most_items(heads: Heads, tier: int, max_batch: int, tile: int, device: torch.device) -> int:
+    tiles = (tier + max_batch) * (heads.query // heads.kv) // tile + max_batch
     return max(tiles, items_at_once(heads, device))
 
 
-def workspace_bytes(heads: Heads, tier: int, slots: int, device: torch.device) -> int:
+def workspace_bytes(heads: Heads, tier: int, max_batch: int, device: torch.device) -> int:
     """What the partial results can take: a float32 value and score a row and head."""
-    items = _most_items(heads, tier, slots, WIDEST_TILE, device) + 1
+    items = _most_items(heads, tier, max_batch, WIDEST_TILE, device) + 1
     return 4 * items * WIDEST_TILE * heads.kv * (heads.size + 1)
 
 
-def list_bytes(heads: Heads, tier: int, slots: int, device: torch.device) -> int:
+def list_bytes(heads: Heads, tier: int, max_batch: int, device: torch.device) -> int:
     """What the work list can take, with the gaps that align its parts."""
-    items = _most_items(heads, tier, slots, NARROWEST_TILE, device)
-    return 16 * (items + tier + slots) + 256
+    items = _most_items(heads, tier, max_batch, NARROWEST_TILE, device)
+    return 16 * (items + tier + max_batch) + 256
 
 
 def work_list(info: PlanInfo, integers: Tensor, starts: Tensor, tier: int) -> WorkList:
-    """Views of FlashInfer's uint8 workspace, and of `starts`, int32 [3, slots + 1]."""
+    """Views of FlashInfer's uint8 workspace, and of `starts`, int32 [3, max_batch + 1]."""
 
     def ints(at: int, count: int) -> Tensor:
         return integers[at : at + 4 * count].view(torch.int32)
@@ -89,18 +89,18 @@ def work_list(info: PlanInfo, integers: Tensor, starts: Tensor, tier: int) -> Wo
 
 
 class RaggedAttention:
-    """`tier` query rows, shared in any way by up to `slots` requests. Unused rows give zeros.
+    """`tier` query rows, shared in any way by up to `max_batch` requests. Unused rows give zeros.
 
     `kv_slots` is int32: after `schedule`, the caller puts request i's KV slots there, from
     `work.kv_start[i]` on. Then `wrapper.run` attends.
     """
 
     def __init__(
-        self, heads: Heads, tier: int, slots: int, workspace: Tensor, kv_slots: Tensor
+        self, heads: Heads, tier: int, max_batch: int, workspace: Tensor, kv_slots: Tensor
     ) -> None:
         self.heads, self.kv_slots, device = heads, kv_slots, workspace.device
         # Rows of 16 bytes: each is then aligned as a tensor of its own would be.
-        starts = kv_slots.new_zeros(3, slots // 4 * 4 + 4)[:, : slots + 1]
+        starts = kv_slots.new_zeros(3, max_batch // 4 * 4 + 4)[:, : max_batch + 1]
         self.wrapper: Any = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             workspace,
             "NHD",
@@ -109,15 +109,15 @@ class RaggedAttention:
             qo_indptr_buf=starts[0],
             paged_kv_indptr_buf=starts[1],
             paged_kv_indices_buf=kv_slots,
-            paged_kv_last_page_len_buf=kv_slots.new_ones(slots),
+            paged_kv_last_page_len_buf=kv_slots.new_ones(max_batch),
         )
         # Its own are 8 MiB on the card and 8 MiB pinned, and we keep a wrapper a tier.
-        integers = workspace.new_zeros(list_bytes(heads, tier, slots, device))
+        integers = workspace.new_zeros(list_bytes(heads, tier, max_batch, device))
         self.wrapper.reset_workspace_buffer(workspace, integers)
         # The first plan fixes the most rows, from which FlashInfer sizes its tile as if every
-        # slot took one. Ours may be empty. The second tells it how many rows will come.
-        for rows in (tier + slots - 1, tier):
-            count = torch.tensor([rows] + [0] * (slots - 1))
+        # request took one. Ours may have none. The second tells it how many rows will come.
+        for rows in (tier + max_batch - 1, tier):
+            count = torch.tensor([rows] + [0] * (max_batch - 1))
             self.plan_on_host(torch.zeros_like(count), count)
         info = PlanInfo(*self.wrapper._plan_info)
         self.work = work_list(info, integers, starts, tier)
@@ -129,7 +129,7 @@ class RaggedAttention:
         schedule(self.work, before, count, self.tiling)
 
     def plan_on_host(self, before: Tensor, count: Tensor) -> None:
-        """FlashInfer's own plan, from host tensors [slots]."""
+        """FlashInfer's own plan, from host tensors [max_batch]."""
         lengths = torch.stack([count, (before + count) * (count > 0)])
         query_start, kv_start = torch.nn.functional.pad(lengths.cumsum(1), (1, 0)).int()
         self.wrapper.plan(

@@ -7,7 +7,7 @@ import msgspec
 
 from sglang_hspark.bench.results import Difference
 from sglang_hspark.bench.workloads import Answer, Job
-from sglang_hspark.cli.server import Server
+from sglang_hspark.server import Server
 
 # The widest logprob gap that is a near tie. A leading logit often lies between 16 and 64, where
 # bfloat16 steps by 1/8 or 1/4, and two ways to add up a layer can be a couple of steps apart.

@@ -9,15 +9,18 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
-from hspark_patches.hooks import install
+from sglang_hspark.bench import events
 from sglang_hspark.bench.workloads import Answer, Job
 from sglang_hspark.errors import ServerError
+from sglang_hspark.hooks import apply
 
 with warnings.catch_warnings():  # of kernels that a client has no use for
     warnings.simplefilter("ignore")
     from sglang.benchmark import serving
     from sglang.benchmark.stream_metrics import validate_finish_reason
     from sglang.benchmark.utils import set_ulimit
+
+apply(events.HOOKS)
 
 # The client reads these from a global. Each request replaces the sampling that they make.
 SETTINGS = {
@@ -37,12 +40,11 @@ def send_all(
     url: str, headers: dict[str, str], jobs: list[Job], concurrency: int, done: Callable[[], None]
 ) -> tuple[list[Answer], float]:
     """The answers, and the seconds for all. A request leaves whenever another returns."""
-    install("bench_client")
     header = [f"{name}={value}" for name, value in headers.items()]
     serving.set_global_args(Namespace(**SETTINGS, header=header))
 
-    async def send(job: Job, slots: asyncio.Semaphore) -> Answer:
-        async with slots:
+    async def send(job: Job, turns: asyncio.Semaphore) -> Answer:
+        async with turns:
             output = await serving.async_request_sglang_generate(_input(url, job))
         done()
         try:
@@ -51,8 +53,8 @@ def send_all(
             raise ServerError(f"{job.place}: {error}") from error
 
     async def run() -> tuple[list[Answer], float]:
-        slots, start = asyncio.Semaphore(concurrency), time.perf_counter()
-        answers = await asyncio.gather(*(send(job, slots) for job in jobs))
+        turns, start = asyncio.Semaphore(concurrency), time.perf_counter()
+        answers = await asyncio.gather(*(send(job, turns) for job in jobs))
         return answers, time.perf_counter() - start
 
     with redirect_stdout(io.StringIO()):  # the client prints the errors that it also returns

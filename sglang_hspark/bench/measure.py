@@ -10,7 +10,7 @@ from sglang_hspark.bench.agreement import Agreement
 from sglang_hspark.bench.client import send_all
 from sglang_hspark.bench.results import Cell, Difference, Run, middle
 from sglang_hspark.bench.workloads import Answer, Workload
-from sglang_hspark.cli.server import PATIENCE, Server
+from sglang_hspark.server import PATIENCE, Server
 
 WARM_UP_TOKENS = 16
 

@@ -29,11 +29,11 @@ from sglang_hspark.cli.common import (
     progress_bar,
     served_tokenizer,
 )
-from sglang_hspark.cli.server import Server, cause_of, connect, serve
 from sglang_hspark.cost.cache import FOLDER_VARIABLE
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.errors import InputError, ServerError
 from sglang_hspark.replay.requests import read_requests
+from sglang_hspark.server import Server, cause_of, connect, serve
 
 if TYPE_CHECKING:
     from sglang_hspark.bench.measure import Plan

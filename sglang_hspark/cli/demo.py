@@ -17,10 +17,10 @@ from tokenizers.decoders import DecodeStream
 
 from sglang_hspark.cli.common import check_output, console, hardware, model_flags, served_tokenizer
 from sglang_hspark.cli.demo_tasks import Task, own_task, read_source, usual_tasks
-from sglang_hspark.cli.server import Server, cause_of, serve
 from sglang_hspark.counts import SOURCES
 from sglang_hspark.errors import InputError, ServerError
 from sglang_hspark.options import ALGORITHM, LABELS_KEY, SOURCES_KEY
+from sglang_hspark.server import Server, cause_of, serve
 
 PLAIN = "plain"
 # By label. Blue and orange stay apart for colour-blind readers, and show on light and on dark.

@@ -49,7 +49,9 @@ def run(args: Namespace) -> None:
     router = Router(args.model)
     share = router.expert_share() if args.expert_share is None else args.expert_share
     try:
-        sample = _measure(router, texts, args.max_tokens) if texts else _draw(router, args)
+        sample = (
+            _measure(router, texts, args.max_tokens) if texts else _rejection_sample(router, args)
+        )
     except ValueError as error:
         raise InputError(str(error)) from error
     figures = {
@@ -100,7 +102,7 @@ def _measure(router: "Router", texts: list[Text], tokens: int) -> Sample:
     )
 
 
-def _draw(router: "Router", args: Namespace) -> Sample:
+def _rejection_sample(router: "Router", args: Namespace) -> Sample:
     overlaps = Overlaps.given(router.experts, router.top_k, args.overlaps, args.apart)
     routing = draw_routing(overlaps, args.max_tokens, np.random.default_rng(0))
     drawn = f"{args.max_tokens:,} tokens of synthetic routing drawn from them"

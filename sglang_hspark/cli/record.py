@@ -9,12 +9,12 @@ import msgspec
 from xopen import xopen
 
 from sglang_hspark.cli.common import check_output, console, progress_bar, served_tokenizer
-from sglang_hspark.cli.server import Server, serve
 from sglang_hspark.cost.curve import ANY_CURVE
 from sglang_hspark.errors import ServerError
 from sglang_hspark.options import ALGORITHM, BLOCKS_KEY, COST_CURVE, POLICY, RECORD
 from sglang_hspark.replay.files import Trace
 from sglang_hspark.replay.requests import Place, read_requests
+from sglang_hspark.server import Server, serve
 
 AT_ONCE = 32  # requests
 

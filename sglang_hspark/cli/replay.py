@@ -12,10 +12,10 @@ from rich.table import Table
 
 from sglang_hspark.cli.common import check_picture, console, load, progress_bar, tokenizer_of
 from sglang_hspark.cost.curve import CostCurve
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.errors import InputError
 from sglang_hspark.policy.calibration import SHIPPED, Calibration
-from sglang_hspark.policy.settings import HSPARK, SETTINGS, Setting
+from sglang_hspark.policy.config import CONFIGS, HSPARK, PolicyConfig
 from sglang_hspark.replay.files import Trace, read_traces
 
 
@@ -29,12 +29,12 @@ class Cell(NamedTuple):
     max_step_ms: float | None
 
     @property
-    def setting(self) -> Setting:
-        setting = SETTINGS.get(self.policy, HSPARK)  # the oracle has our candidates
-        return setting._replace(
-            chain=self.max_chain or setting.chain,
-            ideas=setting.ideas - {self.without},
-            max_step_ms=self.max_step_ms or setting.max_step_ms,
+    def config(self) -> PolicyConfig:
+        config = CONFIGS.get(self.policy, HSPARK)  # the oracle has our candidates
+        return config._replace(
+            chain=self.max_chain or config.chain,
+            ideas=config.ideas - {self.without},
+            max_step_ms=self.max_step_ms or config.max_step_ms,
         )
 
     @property
@@ -68,13 +68,13 @@ def run(args: Namespace) -> None:
     axes += [axis or [None] for axis in (args.max_chain, args.without, args.max_step_ms)]
     # To do without an idea that a policy does not have is no further cell.
     cells = dict.fromkeys(
-        cell if cell.setting != cell._replace(without=None).setting else cell._replace(without=None)
+        cell if cell.config != cell._replace(without=None).config else cell._replace(without=None)
         for cell in map(Cell._make, product(traces, curves, *axes))
     )
     tokenizers = {
         cell.traces: _tokenizer(args.tokenizer or files[cell.traces[0]][0].tokenizer or SMALL_MODEL)
         for cell in cells
-        if "respelling" in cell.setting.ideas
+        if "respelling" in cell.config.ideas
     }
 
     results: Results = {}
@@ -134,10 +134,10 @@ def _replay(
 
     torch.set_num_threads(1)  # the operators are too small to share
     traces = mixed(files)
-    shape = shape_for(traces, cell.batch_size, cell.setting.chain)
+    shape = shape_for(traces, cell.batch_size, cell.config.chain)
     kind = Oracle if cell.policy == "oracle" else Policy
     believed = curve.in_rows_alone(shape.gamma + 1) if cell.without == "experts" else curve
-    policy = kind(shape, believed, torch.device("cpu"), cell.setting, calibration, tokenizer)
+    policy = kind(shape, believed, torch.device("cpu"), cell.config, calibration, tokenizer)
     queue, totals = queue_of(traces, cell.batch_size), Totals()
     tokens = sum(len(trace.output_ids) for trace in queue)
     with torch.inference_mode():

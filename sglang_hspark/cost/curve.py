@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -13,6 +14,13 @@ from numpy.typing import NDArray
 
 VERSION = 3
 OWN_CONTEXT_VERSION = 3  # earlier curves charge every row for the batch's mean context
+
+RATES = (  # the fields that every curve has, in milliseconds a unit
+    *("base_ms", "per_request_ms", "after_prefill_ms"),
+    *("per_context_token_ms", "per_row_context_token_ms"),
+)
+WINDOW_RATES = "per_token_ms", "per_row_token_ms"
+FAR = 2**32  # rows or requests, more than any step has
 
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -28,7 +36,6 @@ class Load(NamedTuple):
     context: Any  # tokens that the requests hold between them
     drafts: Any = True
     filled: Any = math.inf  # rows that hold a token, if not all. Others read and wake nothing
-    rests: Any = False  # nothing is looked up
     after_prefill: Any = False  # a prefill ran between the last step and this one
     # The defaults of the rest are right where all the requests have the same context.
     skew: Any = 1.0  # the mean context of a filled row, over that of a request
@@ -55,8 +62,12 @@ def _check_points(names: str, counts: Sequence[int], *values: Sequence[float]) -
 
 def _along(at: Any, counts: Sequence[int], ms: Sequence[float]) -> Any:
     """Linear between the points, and with the last slope past them."""
-    beyond = np.maximum(at - counts[-1], 0) * (ms[-1] - ms[-2]) / (counts[-1] - counts[-2])
-    return np.interp(at, counts, ms) + beyond
+    further = ms[-1] + FAR * (ms[-1] - ms[-2]) / (counts[-1] - counts[-2])
+    return np.interp(at, [*counts, counts[-1] + FAR], [*ms, further])
+
+
+def _total(rates: dict[str, float], amounts: dict[str, Any]) -> Any:
+    return sum(rates[name] * amount for name, amount in amounts.items())
 
 
 class Experts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -98,7 +109,12 @@ class Window(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 
 class CostCurve(
-    msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
+    msgspec.Struct,
+    frozen=True,
+    kw_only=True,
+    forbid_unknown_fields=True,
+    omit_defaults=True,
+    dict=True,
 ):
     """The time of a whole step, and of a prefill. docs/cost.md has the formulas."""
 
@@ -115,14 +131,15 @@ class CostCurve(
     draft_requests: list[Count] = []
     draft_ms: list[Milliseconds] = []
     draft_per_context_token_ms: Milliseconds = 0.0
-    empty_row_ms: Milliseconds | None = None  # if given, the rows' points are for filled rows alone
-    lookup_ms: Milliseconds = 0.0  # the part of `base_ms` that a step saves by resting
     experts: Experts | None = None
     window: Window | None = None
     prefill_pass_ms: Milliseconds = 0.0
     prefill_attention: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0  # times a step's
     after_prefill_ms: Milliseconds = 0.0  # the next step takes so much longer
     measured_on: dict[str, str] = {}
+    # Only older curves of a CPU have these two, and no plan reads them.
+    empty_row_ms: Milliseconds | None = None  # if given, the rows' points are for filled rows alone
+    lookup_ms: Milliseconds = 0.0  # the lookup's part of `base_ms`
 
     def __post_init__(self) -> None:
         if not 1 <= self.version <= VERSION:
@@ -132,8 +149,6 @@ class CostCurve(
             _check_points("draft_requests draft_ms", self.draft_requests, self.draft_ms)
         if self.step_ms(np.array([1]), 1, 0, drafts=False)[0] == 0:
             raise ValueError("a step must take some time, but base_ms is 0")
-        if self.lookup_ms and self.lookup_ms >= self.base_ms:
-            raise ValueError("lookup_ms is a part of base_ms, so it must be less")
 
     @classmethod
     def load(cls, path: str | Path) -> "CostCurve":
@@ -143,30 +158,58 @@ class CostCurve(
         except RecursionError as error:
             raise ValueError("it is nested too deeply") from error
 
+    @cached_property
+    def rates(self) -> dict[str, float]:
+        """The milliseconds for one unit of each of a step's `amounts`."""
+        rates = {name: getattr(self, name) for name in RATES}
+        if self.draft_ms:
+            rates["draft_per_context_token_ms"] = self.draft_per_context_token_ms
+        if self.window:
+            rates |= {name: getattr(self.window, name) for name in WINDOW_RATES}
+        if self.experts:
+            rates["experts"] = self.experts.ms
+        return rates
+
+    def amounts(self, load: Load) -> dict[str, Any]:
+        """The cost formula: a step takes these times their `rates`, plus a time for its tier and
+        one for the drafter's pass, which are read off the curve's points."""
+        filled, (once, per_row) = np.minimum(load.filled, load.tier), self._attended(load)
+        amounts = {
+            "base_ms": 1,
+            "per_request_ms": load.requests,
+            "after_prefill_ms": load.after_prefill,
+            **once,
+            **{name: filled * tokens for name, tokens in per_row.items()},
+        }
+        if self.draft_ms:
+            amounts["draft_per_context_token_ms"] = load.drafts * load.context
+        if self.experts:
+            amounts["experts"] = self.experts.touched(filled, load.requests)
+        return amounts
+
+    def _attended(self, load: Load) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The tokens that the target's attention reads: once, and then for each filled row."""
+        once = {"per_context_token_ms": load.context}
+        per_row = {"per_row_context_token_ms": load.context * load.skew / load.requests}
+        if self.window:
+            once["per_token_ms"], per_row["per_row_token_ms"] = load.within(self.window.tokens)
+        return once, per_row
+
     def step_ms(self, *fields: Any, **named: Any) -> Floats:
         """Takes the fields of a Load, which may be arrays that broadcast."""
         load = Load(*fields, **named)
-        tiers, requests, context, drafts, filled, *_ = load
-        reading_ms, row_ms = self.attention_ms(load)
-        fixed = self.base_ms + self.per_request_ms * requests + reading_ms
-        fixed = fixed + load.after_prefill * self.after_prefill_ms
-        filled = np.minimum(filled, tiers)
-        computed = self.computed(tiers, filled)
-        ms = fixed + _along(computed, self.verify_tokens, self.verify_ms)
-        ms = ms + (self.empty_row_ms or 0) * (tiers - computed)
-        ms = ms + filled * row_ms
-        if self.experts:
-            ms = ms + self.experts.ms * self.experts.touched(filled, requests)
-        return ms + drafts * self.drafter_ms(requests, context) - load.rests * self.lookup_ms
+        ms = _total(self.rates, self.amounts(load)) + self._rows_ms(load.tier)
+        if self.draft_ms:
+            ms = ms + load.drafts * _along(load.requests, self.draft_requests, self.draft_ms)
+        return ms
+
+    def _rows_ms(self, tier: Any) -> Any:
+        return _along(tier, self.verify_tokens, self.verify_ms)
 
     def attention_ms(self, load: Load) -> tuple[Any, Any]:
         """What the target takes to read the context once, and then for each filled row."""
-        reading_ms = self.per_context_token_ms * load.context
-        row_ms = self.per_row_context_token_ms * load.context * load.skew / load.requests
-        if (window := self.window) is None:
-            return reading_ms, row_ms
-        held, seen = load.within(window.tokens)
-        return reading_ms + window.per_token_ms * held, row_ms + window.per_row_token_ms * seen
+        rates, (once, per_row) = self.rates, self._attended(load)
+        return _total(rates, once), _total(rates, per_row)
 
     def load_of(self, contexts: NDArray[Any], rows: NDArray[Any], **known: Any) -> Load:
         """Of a pass in which requests with these `contexts` fill so many `rows` each. The other
@@ -198,15 +241,10 @@ class CostCurve(
     def prefill_ms(self, load: Load) -> float:
         return float(np.dot(self.prefill_weights, self.prefill_terms(load)))
 
-    def computed(self, tiers: Any, filled: Any) -> Any:
-        """The rows that go through the dense layers."""
-        return tiers if self.empty_row_ms is None else filled
-
     def drafter_ms(self, requests: Any, context: Any) -> Any:
-        if not self.draft_ms:
-            return 0.0
-        passing = _along(requests, self.draft_requests, self.draft_ms)
-        return passing + self.draft_per_context_token_ms * context
+        """The part of a step that is saved if the drafter is skipped."""
+        step = partial(self.step_ms, requests, requests, context)
+        return step(drafts=True) - step(drafts=False)
 
     def charged_ms(self, load: Load, rows: NDArray[np.integer]) -> float:
         """For a step in which each request got so many `rows`, where `step_ms` has to assume that
@@ -215,6 +253,9 @@ class CostCurve(
         if self.version < OWN_CONTEXT_VERSION:
             load = load._replace(skew=1.0)
         ms = float(self.step_ms(*load._replace(filled=filled)))
+        if self.empty_row_ms is not None:
+            ms += float(self._rows_ms(filled) - self._rows_ms(load.tier))
+            ms += self.empty_row_ms * (load.tier - filled)
         if experts := self.experts:
             touched = experts.touched_by(experts.strangers(rows).sum() + (filled < load.tier))
             ms += experts.ms * float(touched - experts.touched(filled, load.requests))
@@ -226,7 +267,7 @@ class CostCurve(
             return self
         rows = np.union1d(self.verify_tokens, np.outer(experts.tokens, [1, each]))
         touched = experts.touched(rows, np.maximum(rows / each, 1))
-        ms = _along(rows, self.verify_tokens, self.verify_ms) + experts.ms * touched
+        ms = self._rows_ms(rows) + experts.ms * touched
         return msgspec.structs.replace(
             self, verify_tokens=rows.tolist(), verify_ms=ms.tolist(), experts=None
         )

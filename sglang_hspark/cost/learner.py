@@ -27,11 +27,10 @@ FIRM = 1e3  # the weight of a condition that must hold
 def _landmarks(curve: CostCurve, longest: int) -> Load:
     """Steps of all kinds. A change to the curve is as large as its effect on these."""
     crowds = {*CROWDS[:3], *curve.draft_requests} - {0}
-    fills = (1,) if curve.empty_row_ms is None else (0, 1)
     loads = [
-        Load(max(rows, requests), requests, requests * context, drafts, max(rows * full, requests))
-        for rows, requests, context, drafts, full in product(
-            curve.verify_tokens, crowds, (SHORT, LONG), (False, True), fills
+        Load(max(rows, requests), requests, requests * context, drafts)
+        for rows, requests, context, drafts in product(
+            curve.verify_tokens, crowds, (SHORT, LONG), (False, True)
         )
     ]
     # Agents' steps. Were these very wide or crowded too, a curve that began with no cost for the
@@ -42,8 +41,6 @@ def _landmarks(curve: CostCurve, longest: int) -> Load:
             (WIDE // 8, WIDE), CROWDS[:2], LONGER, (False, True), (False, True)
         )
     ]
-    if curve.lookup_ms:
-        loads += [Load(size, size, size * SHORT, False, size, rests=True) for size in crowds]
     return stacked(loads)
 
 

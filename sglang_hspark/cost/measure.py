@@ -28,7 +28,6 @@ class Limits(NamedTuple):
     requests: int
     context: int  # tokens a request
     drafter: bool
-    skips_empty_rows: bool = False
     kv_tokens: int = 2**31  # that the requests can hold between them
 
 
@@ -47,9 +46,6 @@ def _sweeps(limits: Limits) -> Iterator[list[Load]]:
     doublings = [2**power for power in range(int(tiers[-1]).bit_length() + 1)]
     yield [load(rows, 1, short) for rows in doublings]
     yield [load(rows, 1, LONG) for rows in doublings[4::2]]
-    if limits.skips_empty_rows:
-        wide = (load(rows, 1, short) for rows in doublings[4:8])
-        yield [each._replace(filled=each.requests) for each in wide]
     crowds = [min(requests, limits.requests) for requests in CROWDS]
     for context in (short, LONG):
         for drafts in {False, limits.drafter}:
@@ -104,7 +100,7 @@ def measure_curve(
     def points(counts: set[int]) -> list[int]:
         return sorted(counts if len(counts) > 1 else counts | {2 * max(counts)})
 
-    rows = points({load.tier for load in times if load.filled >= load.tier})
+    rows = points({load.tier for load in times})
     crowds = points({load.requests for load in times if load.drafts}) if limits.drafter else []
     curve = CostCurve(
         version=VERSION,
@@ -113,14 +109,12 @@ def measure_curve(
         verify_ms=[0] * len(rows),
         draft_requests=crowds,
         draft_ms=[0] * len(crowds),
-        empty_row_ms=0 if any(load.filled < load.tier for load in times) else None,
         experts=experts,
         window=window,
     )
     terms = terms_of(curve, stacked(times)) / np.array(list(times.values()))[:, None]
     # Noise is smoothed, and the experts' term gets the bend that it causes.
-    filled = [(min(load.tier, load.filled), ms) for load, ms in times.items()]
-    at_points = [min(ms for rows, ms in filled if rows >= row) for row in rows[1:-1]]
+    at_points = [min(ms for load, ms in times.items() if load.tier >= at) for at in rows[1:-1]]
     system = np.vstack([terms, noise / USUAL_BEND * bends_of(curve, np.array(at_points))])
     curve = weighted(curve, least_squares(system, np.arange(len(system)) < len(terms)))
     return msgspec.structs.replace(curve, tier_tokens=int(limits.tiers[0]))

@@ -1,4 +1,4 @@
-"""How many rows to verify, and what a slot must yield."""
+"""How many rows to verify, and what a row must yield."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from sglang_hspark.policy.forecast import SAVINGS, Ints
 from sglang_hspark.policy.tiers import tiers_between
 
 LONG_GRANT = 128  # a row's time is averaged up to so many rows a request
-RUN_A_TOKEN = 3  # a chain gains about a token for so many of its run
+RUN_A_TOKEN = 3  # a chain emits about a token for so many of its run
 MOST_OVERHEAD = 2000  # rows; a flat curve would give no end to it
 CHEAPEST_ROW = 1e-3  # of the mean row, so that nothing is divided by 0
 
@@ -23,7 +23,7 @@ class Rates(NamedTuple):
     row_ms: float
     overheads: Floats  # of each request, before it verifies any row
     surcharges: Floats  # how much more a row of each request costs, by its own context
-    empty_slot: float = 1.0  # the part of a row that is paid though no token fills it
+    empty_row: float = 1.0  # the part of a row that is paid though no token fills it
     attention: float = 0.0  # the part of a row that is due to the context
 
     @property
@@ -35,7 +35,7 @@ class Budget(NamedTuple):
     tier: int
     price: float
     ms: float  # the step's
-    net_ms: float  # what its slots save, less `ms`; for bids that are savings
+    net_ms: float  # what its draft rows save, less `ms`; for bids that are savings
 
 
 def rates_of(curve: CostCurve, contexts: Ints, row_cap: int, drafts: bool) -> Rates:
@@ -53,19 +53,19 @@ def rates_of(curve: CostCurve, contexts: Ints, row_cap: int, drafts: bool) -> Ra
         row_ms,
         overheads=max(least / batch / row_ms - 1, 0) + reading_ms / row_ms,
         surcharges=np.maximum((own_ms - attention_ms) / row_ms, CHEAPEST_ROW - 1),
-        empty_slot=min(1 - (filling_ms / rows + attention_ms) / row_ms, 1),
+        empty_row=min(1 - (filling_ms / rows + attention_ms) / row_ms, 1),
         attention=attention_ms / row_ms,
     )
 
 
-def slot_costs(curve: CostCurve, rates: Rates, load: Load, chain: int) -> Floats:
+def row_costs(curve: CostCurve, rates: Rates, load: Load, chain: int) -> Floats:
     """In rows, at each depth of one request's chain, while the others have their even shares."""
     if (experts := curve.experts) is None:
         return np.ones(chain)
     others = (load.requests - 1) * experts.strangers(load.tier / load.requests)
     woken = np.diff(experts.touched_by(others + experts.strangers(np.arange(1, chain + 2))))
     waking = np.minimum.accumulate(woken) * experts.ms / rates.row_ms
-    return (rates.empty_slot + rates.attention + waking).clip(min=CHEAPEST_ROW)
+    return (rates.empty_row + rates.attention + waking).clip(min=CHEAPEST_ROW)
 
 
 def later_costs(curve: CostCurve, rates: Rates, load: Load, chain: int, row_cap: int) -> Floats:
@@ -86,28 +86,25 @@ def best_budget(
     most_ms: float,
     surcharge_ms: float = 0.0,
 ) -> Budget:
-    """For the scenarios of a batch's `demand`, whose slots go to its highest bids. The tier is at
+    """For the scenarios of a batch's `demand`, whose rows go to its highest bids. The tier is at
     most that of `most`, and takes at most `most_ms`, as far as it then holds every anchor.
 
     With `row_ms`, bids are savings in rows. The best tier saves most beyond its own time, and a
-    slot must save its cost. Without, they are survivals. The best tier has the highest goodput,
-    and a slot must yield that goodput x the slot's time.
+    row must save its cost. Without, they are survivals. The best tier has the highest goodput,
+    and a row must yield that goodput x the row's time.
 
-    A draft's row is expected to take `surcharge_ms` more than one at the mean context. The savings
-    are already net of that, so it counts only towards `most_ms`.
+    A draft's row is expected to take `surcharge_ms` more than one at the mean context. That
+    counts only towards `most_ms`.
     """
     step, (row_cap, batch, *_) = curve.tier_tokens, most
     tiers = tiers_between(batch, batch + int(demand.max()), row_cap, step)
     step_ms = curve.step_ms(tiers, *most[1:])
     within = max(np.count_nonzero(step_ms + (tiers - batch) * surcharge_ms <= most_ms), 1)
     tiers, step_ms = tiers[:within], step_ms[:within]
-    slots = (tiers - batch).astype(np.float32)[:, None, None]
-    gain = (np.minimum(demand, slots) @ _INCREMENTS).sum(axis=1) / len(demand)
+    draft_rows = (tiers - batch).astype(np.float32)[:, None, None]
+    gain = (np.minimum(demand, draft_rows) @ _INCREMENTS).sum(axis=1) / len(demand)
     if row_ms is not None:
-        # A row that stays empty wakes no expert, and attends to nothing. To count on the latter
-        # gains only where attention is most of a row's time.
-        attends = curve.attention_ms(most)[1] > row_ms / 2
-        if attends or curve.experts or curve.empty_row_ms is not None:
+        if curve.experts:  # a row that stays empty wakes no expert
             filled = most._replace(tier=tiers[:, None], filled=batch + demand[:, 0])
             step_ms = curve.step_ms(*filled).mean(axis=1)
         net_ms = gain * row_ms - step_ms
@@ -115,6 +112,6 @@ def best_budget(
         return Budget(int(tiers[best]), 1.0, float(step_ms[best]), float(net_ms[best]))
     goodput = (batch + gain) / step_ms
     best = goodput.argmax()
-    slot_ms = (curve.step_ms(tiers[best] + step, *most[1:]) - step_ms[best]) / step
-    price = float(min(goodput[best] * slot_ms, 1.0))
+    next_row_ms = (curve.step_ms(tiers[best] + step, *most[1:]) - step_ms[best]) / step
+    price = float(min(goodput[best] * next_row_ms, 1.0))
     return Budget(int(tiers[best]), price, float(step_ms[best]), 0.0)

@@ -1,15 +1,16 @@
-"""The host's half of a step: whether DSpark drafts, the tier, and the costs for the device.
+"""The host's half of a step: whether to draft, the tier, and the costs for the device.
 
 It reads no clock, only the curve and results that every rank has, so all ranks plan alike.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hspark_kernels.choose import TYPICAL_RUN, Costs, run_at, value_torch
+from hspark_kernels.choose import LEAD, TYPICAL_RUN, Costs, value_torch
 from sglang_hspark.cost.curve import CostCurve, Floats, Load
 from sglang_hspark.policy.budget import (
     Budget,
@@ -17,166 +18,126 @@ from sglang_hspark.policy.budget import (
     best_budget,
     later_costs,
     rates_of,
-    slot_costs,
+    row_costs,
 )
+from sglang_hspark.policy.config import PolicyConfig
 from sglang_hspark.policy.forecast import (
     ALONE,
     CHAIN,
-    COPY_RUNS,
-    NOVEL,
     PAYS,
-    SITUATIONS,
     Forecast,
     Ints,
-    net_of,
 )
-from sglang_hspark.policy.settings import Setting
-from sglang_hspark.policy.skipping import Choice, Skipper
+from sglang_hspark.policy.skipping import Skipper
 
-FEWEST_STEPS = 4  # of novel text, before its cost is believed
 WRITING_STEPS = 8  # a request that has copied nothing long for so many is writing new text
-NOVEL_STEPS = 256  # about so many steps of novel text are remembered
-# Steps in a row that rest, before the lookup tries for a copy again: without DSpark, and with it.
-RESTS = 15, 7
-REST_MEMORY = 8  # plans. A rest outlasts the situation that it was planned in
-USUAL_RUN, LEAST_RUN = Costs(1).novel_run, 0.5
+Demands = NDArray[np.float32]
 
 
 class Decision(NamedTuple):
     load: Load
     ms: float
     cases: Ints  # how the forecast saw each request
-    price: float  # the survival at which a typical token is worth its slot
+    price: float  # the survival at which a typical token is worth its row
     costs: Floats  # for `choose`, as is the next
     own_costs: Floats  # [requests, 2]
 
 
+class _Bounds(NamedTuple):
+    """Of the step that is being planned."""
+
+    curve: CostCurve
+    most: Load
+    most_ms: float
+
+
 class Planner:
-    def __init__(self, pool: int, gamma: int, chain: int, row_cap: int, setting: Setting) -> None:
+    def __init__(
+        self, pool: int, gamma: int, chain: int, row_cap: int, config: PolicyConfig
+    ) -> None:
         self._gamma, self._chain, self._row_cap = gamma, chain, row_cap
-        self._setting, self._saves = setting, "savings" in setting.ideas
-        self._skips = self._saves and "skipping" in setting.ideas
-        self.forecast = Forecast(pool, gamma, chain, "forecast" in setting.ideas)
+        self._setting, self._saves = config, "savings" in config.ideas
+        self._skips = self._saves and "skipping" in config.ideas
+        self.forecast = Forecast(pool, gamma, chain, "forecast" in config.ideas)
         self.reset()
 
     def reset(self) -> None:
         self.forecast.reset()
         self._skipper = Skipper()
-        # Steps of novel text, their rows and their gains: without DSpark, then with it.
-        self._novel = np.zeros((2, 3))
-        self._rests: list[Decision] = []  # the next steps, for as long as this batch writes
-        self._rest_saves = 0.0  # ms, by the latest plans
-
-    def admit(self, row: int, prompt: int, predicts: bool) -> None:
-        self.forecast.admit(row, prompt, predicts)
-        self._rests.clear()
 
     def decide(
-        self, curve: CostCurve, rows: Ints, contexts: Ints, room: Ints, most: Load, fixed: bool
+        self,
+        curve: CostCurve,
+        pool_indices: Ints,
+        contexts: Ints,
+        room: Ints,
+        most: Load,
+        fixed: bool,
     ) -> Decision:
         """`most` has the step's largest tier, with every row at the mean of the `contexts`, and
-        says whether DSpark may draft. If `fixed`, the step is just that."""
-        skips = self._skips and not fixed
-        may_rest = skips and curve.lookup_ms > 0 and self.forecast.all_write(rows)
-        if may_rest and self._rests and self._rests[-1].load.requests == len(rows):
-            step = self._rests.pop()
-            self._skipper.earn(step.load.drafts, step.ms)
-            return step
+        says whether the drafter may run. If `fixed`, the step is just that."""
+        rates = self._rates(curve, contexts, most.drafts)
+        bounds = _Bounds(curve, most, self._most_ms(curve, pool_indices, most))
+        cases = self.forecast.cases_of(pool_indices, rates.overhead)
+        guess = partial(self.forecast.guess, pool_indices, overhead=rates.overhead, room=room)
 
-        rates, most_ms = self._rates(curve, contexts, most.drafts), self._most_ms(curve, rows, most)
-        overhead = rates.overhead
-        cases, choice = self.forecast.cases_of(rows, overhead), Choice(most.drafts)
-
-        def budget(demands: NDArray[np.float32], drafts: bool) -> Budget:
-            row_ms, surcharge_ms = rates.row_ms if self._saves else None, 0.0
-            if rates.surcharges.any():
-                paying = demands[..., PAYS].sum(axis=1)
-                surcharge_ms = rates.row_ms * (paying @ rates.surcharges) / max(paying.sum(), 1)
-                demands = net_of(demands, rates.surcharges)
-            load = most._replace(drafts=drafts)
-            return best_budget(demands.sum(axis=0), curve, load, row_ms, most_ms, surcharge_ms)
-
-        def rest_saves(alone: Budget) -> float:
-            """With DSpark or without: the lookup earns about as much beside a block as alone."""
-            bare = most._replace(tier=len(rows), drafts=False, rests=True)
-            return -float(curve.step_ms(*bare)) - alone.net_ms if may_rest else 0.0
-
-        saved_ms = 0.0
-        if most.drafts:
-            weighs = skips and bool(curve.draft_ms)
-            # A short memory would stop drafting after a bad patch, and then stay as it was.
-            demand = self.forecast.guess(rows, cases, overhead, room, far=weighs)
-            best = budget(demand[:, :, CHAIN], True)
-            if weighs and best.ms > most_ms:
-                choice = Choice(False)
-            elif weighs:
-                alone = budget(demand[:, :, ALONE], False)
-                choice, saved_ms = self._skipper.choose(best, alone, cases), rest_saves(alone)
-        load = most._replace(drafts=choice.drafts)
-        if not load.drafts:
+        best = None
+        if most.drafts and self._skips and curve.draft_ms and not fixed:
+            best = self._budget_if_drafting_pays(bounds, rates, guess(cases), cases)
+        elif most.drafts:
+            best = self._budget(bounds, rates, guess(cases)[:, :, CHAIN], drafts=True)
+        load = most._replace(drafts=best is not None)
+        if best is None:
             cases, rates = self.forecast.undrafted(cases), self._rates(curve, contexts, False)
-            best = budget(self.forecast.guess(rows, cases, overhead, room)[:, :, CHAIN], False)
-            saved_ms = rest_saves(best)
+            best = self._budget(bounds, rates, guess(cases)[:, :, CHAIN], drafts=False)
+
         load = load if fixed else load._replace(tier=best.tier)
-        step = Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
-        # A request's first steps ask for other tiers than the rest.
-        settled = not load.drafts or (cases % SITUATIONS == NOVEL).all()
-        self._rests = []
-        self._rest_saves += may_rest * (saved_ms - self._rest_saves) / REST_MEMORY
-        if min(saved_ms, self._rest_saves) > 0 and settled and not choice.probes:
-            # No price: rows are not worth skipping where the tier is about what the blocks ask for.
-            tier = min(load.tier, len(rows) * (1 + self._gamma * load.drafts))
-            rest = load._replace(tier=tier, rests=True)
-            rested = step._replace(load=rest, ms=float(curve.step_ms(*rest)), price=0.0)
-            self._rests = [rested] * RESTS[load.drafts]
-        return step
+        return Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
+
+    def _budget_if_drafting_pays(
+        self, bounds: _Bounds, rates: Rates, demands: Demands, cases: Ints
+    ) -> Budget | None:
+        drafted = self._budget(bounds, rates, demands[:, :, CHAIN], drafts=True)
+        if drafted.ms > bounds.most_ms:
+            return None
+        alone = self._budget(bounds, rates, demands[:, :, ALONE], drafts=False)
+        return drafted if self._skipper.drafts(drafted, alone, cases) else None
+
+    def _budget(self, bounds: _Bounds, rates: Rates, demands: Demands, drafts: bool) -> Budget:
+        """The best tier for the `demands` [requests, scenarios, savings]."""
+        row_ms, surcharge_ms = rates.row_ms if self._saves else None, 0.0
+        if rates.surcharges.any():
+            paying = demands[..., PAYS].sum(axis=1)
+            surcharge_ms = rates.row_ms * (paying @ rates.surcharges) / max(paying.sum(), 1)
+        most, demand = bounds.most._replace(drafts=drafts), demands.sum(axis=0)
+        return best_budget(demand, bounds.curve, most, row_ms, bounds.most_ms, surcharge_ms)
 
     def _prices(
         self, curve: CostCurve, load: Load, rates: Rates, price: float
     ) -> tuple[float, Floats, Floats]:
-        """The last three fields of a Decision, where a slot must yield `price` times its cost."""
+        """The last three fields of a Decision, where a row must yield `price` times its cost."""
         tables = np.ones((2, self._chain))
         if self._saves:
-            tables[0] = slot_costs(curve, rates, load, self._chain)
+            tables[0] = row_costs(curve, rates, load, self._chain)
             tables[1] = later_costs(curve, rates, load, self._chain, self._row_cap)
-        overhead = rates.overhead
-        novel_run = self._novel_run(curve, load, overhead, float(tables[1, 0]))
-        lead = 2 * novel_run - USUAL_RUN  # where drafts are poor, a short match is little better
-        costs = Costs(price, novel_run, lead, rates.empty_slot)
-        slot, row = tables[:, min(TYPICAL_RUN.value, self._chain - 1)].tolist()
-        value = value_torch(TYPICAL_RUN.value + lead, overhead, row)
+        costs = Costs(price, rates.empty_row)
+        now, later = tables[:, min(TYPICAL_RUN.value, self._chain - 1)].tolist()
+        value = value_torch(TYPICAL_RUN.value + LEAD.value, rates.overhead, later)
         own_costs = np.array([rates.overheads, rates.surcharges]).T
-        return min(price * slot / value, 1), np.append(costs, tables), own_costs
-
-    def observe(self, cases: Ints, drafted: bool, granted: Ints, gained: Ints, run: Ints) -> None:
-        """What a step gave its requests. One that ended in a long `run` was not novel text."""
-        novel = (cases % SITUATIONS == NOVEL) & (run < COPY_RUNS[0])
-        steps = int(novel.sum())
-        rows, gains = (granted[novel].clip(max=self._gamma) + 1).sum(), gained[novel].sum()
-        self._novel[int(drafted)] *= (1 - 1 / NOVEL_STEPS) ** steps
-        self._novel[int(drafted)] += steps, rows, gains
+        return min(price * now / value, 1), np.append(costs, tables), own_costs
 
     def _rates(self, curve: CostCurve, contexts: Ints, drafts: bool) -> Rates:
         if not self._saves:
             return Rates(1.0, np.zeros(len(contexts)), np.zeros(len(contexts)))
         return rates_of(curve, contexts, self._row_cap, drafts)
 
-    def _most_ms(self, curve: CostCurve, rows: Ints, most: Load) -> float:
+    def _most_ms(self, curve: CostCurve, pool_indices: Ints, most: Load) -> float:
         """Wide steps keep only those waiting who write new text. Where they are half the batch or
-        more, a step may take twice as long as DSpark's widest; where a quarter, four times."""
+        more, a step may take twice as long as one of whole blocks; where a quarter, four times."""
         if self._setting.max_step_ms is not None:
             return self._setting.max_step_ms
-        writers = np.count_nonzero(self.forecast.novel_steps[rows] >= WRITING_STEPS)
-        if writers == 0 or len(rows) == 1:
+        writers = np.count_nonzero(self.forecast.novel_steps[pool_indices] >= WRITING_STEPS)
+        if writers == 0 or most.requests == 1:
             return math.inf
-        widest = curve.step_ms(*most._replace(tier=len(rows) * (self._gamma + 1), drafts=True))
-        return max(len(rows) / writers, 2) * float(widest)
-
-    def _novel_run(self, curve: CostCurve, load: Load, overhead: float, row: float) -> float:
-        """The run at which `choose` values a token as novel text has lately cost. It takes that to
-        weigh drafting against not drafting; to cut DSpark's chains, a rough value is enough."""
-        steps, rows, gains = self._novel[int(load.drafts)].tolist()
-        if steps < FEWEST_STEPS or not overhead or (load.drafts and not curve.draft_ms):
-            return USUAL_RUN
-        value = max(((overhead + 1) * steps + (rows - steps) * row) / gains / row, 1.01)
-        return min(max(run_at(value, overhead / row), LEAST_RUN), USUAL_RUN)
+        widest = curve.step_ms(*most._replace(tier=most.requests * (self._gamma + 1), drafts=True))
+        return max(most.requests / writers, 2) * float(widest)

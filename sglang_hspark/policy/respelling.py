@@ -37,7 +37,7 @@ SPELLINGS = (
 
 
 class _Job(NamedTuple):
-    row: int
+    pool_index: int
     prompt: Ids
     spelling: Spelling
 
@@ -68,26 +68,30 @@ class Respeller:
     def reset(self) -> None:
         self._waiting, self._under_way, self._ms_to_go = [], [], 0.0
 
-    def admit(self, row: int, prompt: Ids) -> None:
-        self._prompts[row], self._asked[row] = prompt[-SOURCE_TOKENS:].copy(), 0
+    def admit(self, pool_index: int, prompt: Ids) -> None:
+        self._prompts[pool_index], self._asked[pool_index] = prompt[-SOURCE_TOKENS:].copy(), 0
 
-    def notice(self, rows: NDArray[np.int64], tokens: NDArray[np.int64]) -> None:
-        """`tokens` [rows, any] were written by the model, and not in the course of a long copy."""
+    def notice(self, pool_indices: NDArray[np.int64], tokens: NDArray[np.int64]) -> None:
+        """`tokens` [requests, any] were written by the model, and not within a long copy."""
         if not np.count_nonzero(cues := self._cued.take(tokens, mode="clip")):
             return
         cued = np.bitwise_or.reduce(cues, axis=1)
-        fresh = cued & ~self._asked[rows]
-        self._asked[rows] |= cued
+        fresh = cued & ~self._asked[pool_indices]
+        self._asked[pool_indices] |= cued
         for at in np.flatnonzero(fresh):
-            row = int(rows[at])
+            pool_index = int(pool_indices[at])
             wanted = (one for bit, one in enumerate(SPELLINGS) if fresh[at] >> bit & 1)
-            self._waiting += (_Job(row, self._prompts[row], spelling) for spelling in wanted)
+            self._waiting += (
+                _Job(pool_index, self._prompts[pool_index], spelling) for spelling in wanted
+            )
 
     def advance(self, step_ms: float) -> list[tuple[int, Ids]]:
-        """Once a step, before it runs: the respellings that are due, each with its row."""
+        """Once a step, before it runs: the respellings that are due, each with its pool index."""
         due: list[tuple[int, Ids]] = []
         if self._ms_to_go <= 0:
-            due = [(job.row, ids.result()) for job, ids in self._under_way if self._stands(job)]
+            due = [
+                (job.pool_index, ids.result()) for job, ids in self._under_way if self._stands(job)
+            ]
             self._under_way, self._ms_to_go = [], 0.0
             self._waiting = list(filter(self._stands, self._waiting))
             while self._waiting and self._ms_to_go < step_ms:
@@ -98,8 +102,8 @@ class Respeller:
         return due
 
     def _stands(self, job: _Job) -> bool:
-        """False once the row has another owner, who must not get this one's text."""
-        return self._prompts[job.row] is job.prompt
+        """False once the index has another owner, who must not get this one's text."""
+        return self._prompts[job.pool_index] is job.prompt
 
     def _respell(self, job: _Job) -> Ids:
         """The tokenizer's batch calls are those that let other threads run."""

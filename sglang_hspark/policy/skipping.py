@@ -1,25 +1,18 @@
-"""Whether DSpark's pass pays, and when to try the other choice all the same."""
-
-from typing import NamedTuple
+"""Whether the drafter's pass pays, and when to try the other choice all the same."""
 
 import numpy as np
 
 from sglang_hspark.policy.budget import Budget
 from sglang_hspark.policy.forecast import COPYING, KEPT, SITUATIONS, Forecast, Ints
 
-# The share of time that may be lost to a step with DSpark, which shows whether it pays again, and
-# to one without, which shows what it costs.
+# The share of time that may be lost to a step that drafts, which shows whether that pays again, and
+# to one that does not, which shows what it costs.
 PROBES = {True: 0.005, False: 0.002}
 LEAST_LOSS = 0.02  # of a step. Were probes free at a tie, no step might draft again to break it
 # Only a step that drafts shows what drafting earns, so a bad start must not end it. Beside what was
-# seen, so many imagined steps count, in which DSpark saved this share of a step without it.
+# seen, so many imagined steps count, in which drafting saved this share of a step without it.
 HOPED_STEPS, HOPED_SAVING = 32, 0.5
-TRIALS = 3  # steps of the whole batch, before which nothing is judged
-
-
-class Choice(NamedTuple):
-    drafts: bool
-    probes: bool = False  # it is tried, and is not known to be the better
+TRIALS = 3  # steps of the whole batch, before which the drafter is never skipped
 
 
 class Skipper:
@@ -27,27 +20,23 @@ class Skipper:
         self._tried = np.zeros(Forecast.cases, np.int64)
         self._spare_ms = dict.fromkeys(PROBES, 0.0)
 
-    def choose(self, drafted: Budget, alone: Budget, cases: Ints) -> Choice:
-        """Both budgets are from steps on which DSpark ran, which show what the lookup alone would
+    def drafts(self, drafted: Budget, alone: Budget, cases: Ints) -> bool:
+        """Both budgets are from steps that drafted, which also show what the lookup alone would
         have offered. The less a probe would lose, the more often there is one."""
-        earned = seen = drafted.net_ms - alone.net_ms
+        earned = drafted.net_ms - alone.net_ms
         hoped = HOPED_SAVING * alone.ms - (drafted.ms - alone.ms)
-        tried = self._tried[cases[cases % SITUATIONS < COPYING]]  # a copy seldom needs DSpark
+        tried = self._tried[cases[cases % SITUATIONS < COPYING]]  # a copy seldom needs a draft
         doubt = float((HOPED_STEPS / (HOPED_STEPS + tried.clip(max=KEPT))).sum()) / len(cases)
         earned += doubt * max(hoped - earned, 0)
         pays, loss = earned >= 0, max(abs(earned), LEAST_LOSS * alone.ms)
         if 2 * np.count_nonzero(tried < TRIALS * len(cases)) >= len(cases):
-            choice = Choice(True, probes=True)
+            drafts = True
         elif self._spare_ms[not pays] >= loss:
             self._spare_ms[not pays] -= loss
-            choice = Choice(not pays, probes=True)
-        else:
-            self.earn(pays, alone.ms)
-            choice = Choice(pays, probes=pays and seen < 0)
-        if choice.drafts:
+            drafts = not pays
+        else:  # time on the better choice earns probes of the other
+            self._spare_ms[not pays] += PROBES[not pays] * alone.ms
+            drafts = pays
+        if drafts:
             self._tried += np.bincount(cases, minlength=len(self._tried))
-        return choice
-
-    def earn(self, drafts: bool, ms: float) -> None:
-        """Time on the better choice earns probes of the other."""
-        self._spare_ms[not drafts] += PROBES[not drafts] * ms
+        return drafts

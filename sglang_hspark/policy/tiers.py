@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOST_ROWS = 8192
+GRAPH_TIER_ROWS = 8  # between the smallest tiers, where each has a graph
 TIERS_TO_DOUBLE = 8  # so padding is under a ninth of a tier, or under one step
 
 

@@ -17,8 +17,8 @@ from hspark_kernels.price import Prices, copy_terms
 from sglang_hspark.cost.curve import ANY_CURVE
 from sglang_hspark.errors import InputError
 from sglang_hspark.policy.calibration import Calibration, Prior
+from sglang_hspark.policy.config import CONFIGS, HSPARK, PolicyConfig
 from sglang_hspark.policy.policy import Plan, Policy
-from sglang_hspark.policy.settings import HSPARK, SETTINGS, Setting
 from sglang_hspark.replay.files import Text, Trace
 from sglang_hspark.replay.reliability import Reliability
 from sglang_hspark.replay.replay import ENDED, Totals, shape_for, steps
@@ -41,8 +41,8 @@ class _Copier(Policy):
 
     candidates: Candidates
 
-    def plan(self, rows: Sequence[int], tier: int | None = None) -> Plan:
-        return super().plan(rows, self.shape.row_cap)
+    def plan(self, pool_indices: Sequence[int], tier: int | None = None) -> Plan:
+        return super().plan(pool_indices, self.shape.row_cap)
 
     def _price(self, candidates: Candidates, confidence: Tensor, greedy: Tensor) -> Prices:
         self.candidates = candidates
@@ -63,25 +63,29 @@ def _undrafted(texts: Sequence[Text]) -> list[Trace]:
     ]
 
 
-def examples_in(texts: Sequence[Text], setting: Setting) -> Examples:
-    """Every copied token that a verifier would judge, as `setting` looks them up."""
+def examples_in(texts: Sequence[Text], config: PolicyConfig) -> Examples:
+    """Every copied token that a target would test, as `config` looks them up."""
     traces = _undrafted(texts)
-    shape = shape_for(traces, min(BATCH, len(traces)), min(CHAIN, setting.chain))
-    setting = setting._replace(ideas=setting.ideas & {"cursor"})
-    policy = _Copier(shape, ANY_CURVE, torch.device("cpu"), setting)
+    shape = shape_for(traces, min(BATCH, len(traces)), min(CHAIN, config.chain))
+    config = config._replace(ideas=config.ideas & {"cursor"})
+    policy = _Copier(shape, ANY_CURVE, torch.device("cpu"), config)
     position = torch.arange(shape.chain)
     terms, right = [torch.empty(0, len(TERMS))], [torch.empty(0, dtype=torch.bool)]
-    for _, proposal, gains, *_ in steps(policy, traces):
-        found, tokens, verdicts = policy.candidates, proposal.chains.tokens, gains.tokens[:, :-1]
-        judged = (position < gains.length[:, None]) & (tokens >= 0) & (verdicts != ENDED)
+    for _, proposal, acceptance, *_ in steps(policy, traces):
+        found, tokens, target_tokens = (
+            policy.candidates,
+            proposal.chains.tokens,
+            acceptance.tokens[:, :-1],
+        )
+        tested = (position < acceptance.length[:, None]) & (tokens >= 0) & (target_tokens != ENDED)
         each = copy_terms(found.match[:, :1], found.seconded[:, :1], position)
-        terms.append(torch.stack(torch.broadcast_tensors(*each), dim=-1)[judged])
-        right.append((tokens == verdicts)[judged])
+        terms.append(torch.stack(torch.broadcast_tensors(*each), dim=-1)[tested])
+        right.append((tokens == target_tokens)[tested])
     return Examples(torch.cat(terms).numpy(), torch.cat(right).numpy())
 
 
 def fit(texts: Sequence[Text], policy: str) -> Prior:
-    examples, names = examples_in(texts, SETTINGS[policy]), FITTED_TERMS[policy]
+    examples, names = examples_in(texts, CONFIGS[policy]), FITTED_TERMS[policy]
     accepted, rejected = int(examples.right.sum()), int((~examples.right).sum())
     if min(accepted, rejected) < FEWEST_OUTCOMES:
         raise InputError(

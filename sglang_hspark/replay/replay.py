@@ -1,6 +1,6 @@
 """Runs the server's own Policy on traces, and charges its steps to a cost curve.
 
-The trace stands in for both models. Its output is shown to the policy only as verdicts, so the
+The trace stands in for both models. Its output is shown to the policy only as target tokens, so the
 policy learns a token, and where the output ends, no sooner than it would in a server.
 """
 
@@ -13,19 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hspark_kernels.accept import Gains
-from hspark_kernels.learn import judged_torch
+from hspark_kernels.accept import AcceptResult
+from hspark_kernels.learn import tested_torch
 from hspark_kernels.lookup import Candidates
 from hspark_kernels.model import AGREED, COPY, KIND_SHIFT
 from hspark_kernels.price import Prices
 from sglang_hspark.cost.curve import CostCurve
-from sglang_hspark.policy.policy import Plan, Policy, Proposal, Shape
+from sglang_hspark.policy.policy import Plan, Policy, Proposal, Shape, empty_block
 from sglang_hspark.policy.tiers import MOST_ROWS, tiers_up_to
 from sglang_hspark.replay.files import VOCAB, Trace
 from sglang_hspark.replay.reliability import Reliability
 
 ROUNDS = 4  # the queue holds at least so many batches
-ENDED = -2  # the verdict past a trace's end; no draft equals it
+ENDED = -2  # the target token past a trace's end; no draft equals it
 
 
 class Oracle(Policy):
@@ -33,8 +33,8 @@ class Oracle(Policy):
 
     futures: Tensor  # [batch, chain]; `steps` shows it these before it proposes
 
-    def plan(self, rows: Sequence[int], tier: int | None = None) -> Plan:
-        return super().plan(rows, max(self.shape.row_cap, len(rows)))
+    def plan(self, pool_indices: Sequence[int], tier: int | None = None) -> Plan:
+        return super().plan(pool_indices, max(self.shape.row_cap, len(pool_indices)))
 
     def _price(self, candidates: Candidates, confidence: Tensor, greedy: Tensor) -> Prices:
         right = (candidates.tokens == self.futures[:, None]).float()
@@ -44,7 +44,7 @@ class Oracle(Policy):
 class Step(NamedTuple):
     plan: Plan
     proposal: Proposal
-    gains: Gains
+    acceptance: AcceptResult
     emitted: int  # with the first tokens of the requests admitted before it
     ms: float  # with their prefill
     places: list[int]  # of its requests, in the queue
@@ -61,14 +61,14 @@ class Totals:
 
     def add(self, step: Step) -> None:
         self.tokens += step.emitted
-        self.request_steps += len(step.plan.rows)
+        self.request_steps += len(step.plan.pool_indices)
         self.ms += step.ms
         self.drafted_steps += step.plan.drafts
         self.gaps.append((step.ms, step.places))
-        _, chains, slots = step.proposal
-        judged, chance, right = judged_torch(chains, slots.granted, step.gains)
+        _, chains, grants = step.proposal
+        tested, chance, right = tested_torch(chains, grants.granted, step.acceptance)
         kind = chains.profile >> KIND_SHIFT.value
-        copied = (judged & ((kind & COPY.value > 0) | (kind == AGREED.value))).numpy()
+        copied = (tested & ((kind & COPY.value > 0) | (kind == AGREED.value))).numpy()
         self.copies.add(chance.numpy()[copied], right.numpy()[copied])
 
     @property
@@ -104,7 +104,7 @@ def shape_for(traces: Sequence[Trace], batch: int, chain: int) -> Shape:
 
 
 def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None) -> Iterator[Step]:
-    """Serves the `queue` in order, with as many requests at once as the policy has rows. Steps
+    """Serves the `queue` in order, with as many requests at once as the policy's pool holds. Steps
     are charged to `curve`, by default the one that the policy plans by."""
     shape, curve, waiting = policy.shape, curve or policy.curve, deque(queue)
     running: dict[int, Trace] = {}
@@ -114,47 +114,59 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
     offset = np.arange(shape.chain + 1)
     while True:
         admitted = []
-        for row in range(shape.pool):
-            while row not in running and waiting:
+        for pool_index in range(shape.pool):
+            while pool_index not in running and waiting:
                 admitted.append(trace := waiting.popleft())
                 if len(trace.output_ids) > 1:
                     anchor = torch.tensor(trace.output_ids[0])
-                    policy.admit(row, trace.prompt_ids, anchor, shape.context)
-                    running[row], done[row], place[row] = trace, 1, len(queue) - len(waiting) - 1
-                    prompt[row], total[row] = len(trace.prompt_ids), len(trace.output_ids)
-                    outputs[row, : total[row]], outputs[row, total[row] :] = trace.output_ids, ENDED
+                    policy.admit(pool_index, trace.prompt_ids, anchor, shape.context)
+                    running[pool_index], done[pool_index], place[pool_index] = (
+                        trace,
+                        1,
+                        len(queue) - len(waiting) - 1,
+                    )
+                    prompt[pool_index], total[pool_index] = (
+                        len(trace.prompt_ids),
+                        len(trace.output_ids),
+                    )
+                    (
+                        outputs[pool_index, : total[pool_index]],
+                        outputs[pool_index, total[pool_index] :],
+                    ) = trace.output_ids, ENDED
         if not running:
             return
 
         plan = policy.plan(list(running))
-        rows, drafted = (
-            plan.rows,
-            list(zip(running.values(), done[plan.rows].tolist(), strict=True)),
+        pool_indices, drafted = (
+            plan.pool_indices,
+            list(zip(running.values(), done[plan.pool_indices].tolist(), strict=True)),
         )
         if plan.drafts:
             block = torch.tensor([trace.draft_ids[at] for trace, at in drafted])
             confidence = torch.tensor([trace.draft_confidence[at] for trace, at in drafted])
         else:
-            block, confidence = policy.empty_block(len(rows))
-        futures = outputs[rows[:, None], done[rows, None] + offset]
+            block, confidence = empty_block(len(pool_indices), shape.gamma, torch.device("cpu"))
+        futures = outputs[pool_indices[:, None], done[pool_indices, None] + offset]
         if isinstance(policy, Oracle):
             policy.futures = torch.from_numpy(futures[:, :-1])
-        greedy = torch.ones(len(rows), dtype=torch.bool)
-        proposal = policy.propose(torch.from_numpy(rows), block, confidence, greedy, plan.span)
-        verdicts = futures[offset <= proposal.slots.granted.numpy()[:, None]]
-        gains = policy.commit(proposal, torch.from_numpy(verdicts))
-        policy.report(plan, proposal, gains)
+        greedy = torch.ones(len(pool_indices), dtype=torch.bool)
+        proposal = policy.propose(
+            torch.from_numpy(pool_indices), block, confidence, greedy, plan.span
+        )
+        target_tokens = futures[offset <= proposal.grants.granted.numpy()[:, None]]
+        acceptance = policy.commit(proposal, torch.from_numpy(target_tokens))
+        policy.report(plan, proposal, acceptance)
 
-        granted = proposal.slots.granted.numpy()
-        load = plan.load_with(curve, (prompt + done)[rows], granted)
+        granted = proposal.grants.granted.numpy()
+        load = plan.load_with(curve, (prompt + done)[pool_indices], granted)
         if isinstance(policy, Oracle):
             tiers = tiers_up_to(plan.tier, curve.tier_tokens)
-            load = load._replace(tier=tiers[tiers.searchsorted(len(verdicts))])
+            load = load._replace(tier=tiers[tiers.searchsorted(len(target_tokens))])
         ms = curve.charged_ms(load._replace(after_prefill=bool(admitted)), granted + 1)
-        gained = np.minimum(gains.length.numpy(), (total - done)[rows])
-        done[rows] += gained
-        for row in rows[done[rows] == total[rows]].tolist():
-            del running[row]
+        accept_lengths = np.minimum(acceptance.length.numpy(), (total - done)[pool_indices])
+        done[pool_indices] += accept_lengths
+        for pool_index in pool_indices[done[pool_indices] == total[pool_indices]].tolist():
+            del running[pool_index]
         # Requests of one token never run, so those that end the queue count with the last step.
         while waiting and len(waiting[0].output_ids) == 1:
             admitted.append(waiting.popleft())
@@ -163,5 +175,5 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
                 *((own.cached_tokens, own.new_tokens) for own in admitted), strict=True
             )
             ms += curve.prefill_ms(curve.prefill_of(cached, new))
-        emitted = len(admitted) + int(gained.sum())
-        yield Step(plan, proposal, gains, emitted, ms, place[rows].tolist())
+        emitted = len(admitted) + int(accept_lengths.sum())
+        yield Step(plan, proposal, acceptance, emitted, ms, place[pool_indices].tolist())

@@ -1,1 +1,1 @@
-"""The SGLang adapter: runs the policy inside the DSpark worker."""
+"""Puts a drafter, a target, the policy and the stages together, and serves with them."""

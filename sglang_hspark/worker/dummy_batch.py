@@ -10,11 +10,11 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.speculative.dspark_components.dspark_draft import make_next_draft_input
+from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
 
 def dummy_batch(runner: Any, anchors: torch.Tensor, contexts: Sequence[int]) -> ScheduleBatch:
-    """Greedy requests in the pool's rows from 1 on, with so many tokens before their `anchors`."""
+    """Greedy requests at pool indices from 1 on, with so many tokens before their `anchors`."""
     greedy = SamplingParams(temperature=0)
     batch = ScheduleBatch.init_new(
         reqs=[Req(str(at), "", array("q", [0]), greedy) for at in range(len(anchors))],
@@ -32,7 +32,7 @@ def dummy_batch(runner: Any, anchors: torch.Tensor, contexts: Sequence[int]) -> 
     batch.sampling_info = SamplingBatchInfo.from_schedule_batch(
         batch, runner.model_config.vocab_size
     )
-    batch.spec_info = make_next_draft_input(bonus_tokens=anchors, new_seq_lens=batch.seq_lens)
+    batch.spec_info = make_draft_input_v2(bonus_tokens=anchors, new_seq_lens=batch.seq_lens)
     reach = lengths + get_spec().speculative_num_draft_tokens
     batch.spec_info.nxt_kv_lens_cpu, batch.spec_info.nxt_kv_lens_sum = reach, int(reach.sum())
     return batch

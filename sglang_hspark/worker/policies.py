@@ -6,21 +6,21 @@ import torch
 from sglang.srt.runtime_context import get_exec, get_model, get_serving
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
-from sglang_hspark.cost.curve import CostCurve
-from sglang_hspark.options import RECORD, Options, options_of
+from sglang_hspark.cost.curve import ANY_CURVE
+from sglang_hspark.options import RECORD, Options
 from sglang_hspark.policy.policy import Policy, Shape
-from sglang_hspark.wishes import Wishes
+from sglang_hspark.request_options import RequestOptions
+from sglang_hspark.worker.features.undrafted import is_undrafted
 from sglang_hspark.worker.recorder import Recorder
 from sglang_hspark.worker.reserve import token_limit
-from sglang_hspark.worker.undrafted import is_undrafted
 
 
 def drafts_greedily(options: Options) -> bool:
-    """Whether DSpark takes its likeliest tokens for sampled requests too. They are then tested
+    """Whether the drafter takes its likeliest tokens for sampled requests too. They are then tested
     as copies are, and the policy may treat every request as greedy. A seed leaves one right
     token a row, so it is with seeds."""
     seeded = get_exec().deterministic.enable_deterministic_inference
-    return options.setting.drafts_greedily or seeded
+    return options.config.drafts_greedily or seeded
 
 
 def _tokenizer() -> Any:
@@ -35,21 +35,19 @@ def _tokenizer() -> Any:
     return getattr(tokenizer, "backend_tokenizer", None)
 
 
-def build_policy(server_args: Any, shape: Shape, curve: CostCurve, device: torch.device) -> Policy:
-    options = options_of(server_args)
+def build_policy(options: Options, shape: Shape, device: torch.device) -> Policy:
+    """Its curve is set at the end of start-up, when steps can be timed."""
     if options.policy == RECORD:
-        return Recorder(shape, curve, device)
-    tokenizer = _tokenizer() if "respelling" in options.setting.ideas else None
-    setting = options.setting
-    setting = setting._replace(max_step_ms=options.max_step_ms or setting.max_step_ms)
-    return Policy(shape, curve, device, setting, options.calibration, tokenizer)
+        return Recorder(shape, ANY_CURVE, device)
+    tokenizer = _tokenizer() if "respelling" in options.config.ideas else None
+    return Policy(shape, ANY_CURVE, device, options.config, options.calibration, tokenizer)
 
 
 def admit(policy: Policy, req: Any, anchor: torch.Tensor) -> None:
     """`req` has just been prefilled, and `anchor` is the token that this gave."""
-    wishes = Wishes.of(req.sampling_params.custom_params)
+    options = RequestOptions.of(req.sampling_params.custom_params)
     if is_undrafted(req):
-        wishes = Wishes(speculation=False)
-    policy.admit(req.kv.req_pool_idx, req.get_fill_ids(), anchor, token_limit(req), wishes)
+        options = RequestOptions(speculation=False)
+    policy.admit(req.kv.req_pool_idx, req.get_fill_ids(), anchor, token_limit(req), options)
     if isinstance(policy, Recorder):
         policy.record_for(req)

@@ -1,18 +1,18 @@
-"""The policy behind `hspark record`. It verifies no draft, so every step gains one token and
-DSpark drafts at every position. The blocks reach the client as customised info, one a token."""
+"""The policy behind `hspark record`. It verifies no draft, so every step emits one token and the
+drafter runs at every position. The blocks reach the client as customised info, one a token."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hspark_kernels.accept import Gains
+from hspark_kernels.accept import AcceptResult
 from hspark_kernels.lookup import Candidates
 from hspark_kernels.price import Prices
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.options import BLOCKS_KEY
+from sglang_hspark.policy.config import DSPARK
 from sglang_hspark.policy.policy import Plan, Policy, Proposal, Shape
-from sglang_hspark.policy.settings import DSPARK
 
 
 class Recorder(Policy):
@@ -30,17 +30,22 @@ class Recorder(Policy):
         self._records[req.kv.req_pool_idx] = record
 
     def propose(
-        self, rows: Tensor, block: Tensor, confidence: Tensor, greedy: Tensor, span: int
+        self, pool_indices: Tensor, block: Tensor, confidence: Tensor, greedy: Tensor, span: int
     ) -> Proposal:
-        self._block[rows], self._confidence[rows] = block, confidence.nan_to_num(0).clamp(0, 1)
-        return super().propose(rows, block, confidence, greedy, span)
+        self._block[pool_indices], self._confidence[pool_indices] = (
+            block,
+            confidence.nan_to_num(0).clamp(0, 1),
+        )
+        return super().propose(pool_indices, block, confidence, greedy, span)
 
-    def report(self, plan: Plan, proposal: Proposal, gains: Gains) -> None:
+    def report(self, plan: Plan, proposal: Proposal, acceptance: AcceptResult) -> None:
         """Waits for the device, as serving never may."""
-        super().report(plan, proposal, gains)
+        super().report(plan, proposal, acceptance)
         blocks, confidences = self._block.tolist(), self._confidence.tolist()
-        for row in self._records.keys() & plan.rows.tolist():
-            self._records[row].append([blocks[row], [round(c, 4) for c in confidences[row]]])
+        for pool_index in self._records.keys() & plan.pool_indices.tolist():
+            self._records[pool_index].append(
+                [blocks[pool_index], [round(c, 4) for c in confidences[pool_index]]]
+            )
 
     def _price(self, candidates: Candidates, confidence: Tensor, greedy: Tensor) -> Prices:
         survival, profile = super()._price(candidates, confidence, greedy)

@@ -9,9 +9,8 @@ is copying keeps its share, as it will soon have filled it.
 from collections.abc import Sequence
 from typing import Any
 
-from sglang.srt.runtime_context import get_spec
-
-from sglang_hspark.policy.settings import BLOCK_ROWS
+from sglang_hspark.policy.config import BLOCK_ROWS
+from sglang_hspark.policy.policy import Shape
 
 SHARE_OF_SPARE = 0.5  # that chains may hold
 FADING = 0.75  # of a request's count of copied tokens, from step to step
@@ -22,24 +21,21 @@ def token_limit(req: Any) -> int:
     return len(req.origin_input_ids) + req.sampling_params.max_new_tokens
 
 
-def _block() -> int:
-    return get_spec().speculative_dspark_block_size + 1
-
-
 def note_copied(req: Any, tokens: float) -> None:
     req.hspark_copied = FADING * getattr(req, "hspark_copied", 0) + tokens
 
 
-def set_widths(reqs: Sequence[Any], free: int, others_wait: bool) -> None:
+def set_widths(reqs: Sequence[Any], free: int, others_wait: bool, shape: Shape) -> None:
     """For the next step, given the KV slots that are `free`."""
-    full = get_spec().speculative_num_draft_tokens
-    narrow = min(max(BLOCK_ROWS, _block()), full)
+    block, full = shape.gamma + 1, shape.chain + 1
+    narrow = min(max(BLOCK_ROWS, block), full)
     ahead = sum(req.kv.kv_allocated_len - req.kv.kv_committed_len for req in reqs)
     spare = max(free + ahead - 2 * narrow * len(reqs), 0)
     wide = min(narrow + int(spare * SHARE_OF_SPARE / (2 * len(reqs))), full)
     for req in reqs:
         copying = getattr(req, "hspark_copied", 0) >= narrow - 1
         req.hspark_width = wide if copying or not others_wait else narrow
+        req.hspark_furthest = token_limit(req) + block  # only the block goes past the limit
 
 
 def take_widths(reqs: Sequence[Any]) -> list[int]:
@@ -50,6 +46,6 @@ def take_widths(reqs: Sequence[Any]) -> list[int]:
 
 
 def reach(req: Any) -> int:
-    """The slots that it needs. Only the drafter's block goes past its limit."""
+    """The slots that it needs."""
     in_flight = getattr(req, "hspark_width_in_flight", 1)
-    return min(req.kv.kv_committed_len + in_flight + req.hspark_width, token_limit(req) + _block())
+    return min(req.kv.kv_committed_len + in_flight + req.hspark_width, req.hspark_furthest)

@@ -16,7 +16,7 @@ from sglang_hspark.bench import report
 from sglang_hspark.bench.results import Cell, Results, Run
 from sglang_hspark.cli import bench as command
 from sglang_hspark.cli.main import main
-from sglang_hspark.cli.server import serve
+from sglang_hspark.server import serve
 
 serve_mock = partial(serve, launcher=[Path(__file__).with_name("mock_server.py")])
 ASKS = [{"prompt": "a" * length, "max_tokens": 8} for length in (10, 20, 30)]

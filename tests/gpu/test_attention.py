@@ -17,19 +17,21 @@ def wrapper():
     return wrapper
 
 
-def build(wrapper, tier, slots, window=-1, group=4):
+def build(wrapper, tier, max_batch, window=-1, group=4):
     heads = wrapper.Heads(2 * group, 2, 128, torch.half, torch.half, window)
-    size = wrapper.workspace_bytes(heads, tier, slots, "cuda")
+    size = wrapper.workspace_bytes(heads, tier, max_batch, "cuda")
     workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")  # NaN
-    kv_slots = torch.randint(POOL, (slots * (CONTEXT + tier),), dtype=torch.int32, device="cuda")
-    return wrapper.RaggedAttention(heads, tier, slots, workspace, kv_slots)
+    kv_slots = torch.randint(
+        POOL, (max_batch * (CONTEXT + tier),), dtype=torch.int32, device="cuda"
+    )
+    return wrapper.RaggedAttention(heads, tier, max_batch, workspace, kv_slots)
 
 
-def random_batch(rng, rows, slots):
-    count = torch.zeros(slots, dtype=torch.int32)
-    cuts = sorted(rng.sample(range(1, rows), rng.randrange(min(rows, slots))))
+def random_batch(rng, rows, max_batch):
+    count = torch.zeros(max_batch, dtype=torch.int32)
+    cuts = sorted(rng.sample(range(1, rows), rng.randrange(min(rows, max_batch))))
     count[: len(cuts) + 1] = torch.tensor([0, *cuts, rows]).diff()
-    return torch.randint(rng.choice([2, 200, CONTEXT]), (slots,)), count
+    return torch.randint(rng.choice([2, 200, CONTEXT]), (max_batch,)), count
 
 
 def sdpa(attention, q, k, v, before, count, causal):
@@ -47,17 +49,17 @@ def sdpa(attention, q, k, v, before, count, causal):
     return out
 
 
-@pytest.mark.parametrize(("tier", "slots"), [(1, 1), (8, 8), (7, 1), (128, 49), (1024, 20)])
+@pytest.mark.parametrize(("tier", "max_batch"), [(1, 1), (8, 8), (7, 1), (128, 49), (1024, 20)])
 @pytest.mark.parametrize(("window", "group"), [(-1, 4), (-1, 1), (100, 3)])
 @pytest.mark.parametrize("causal", [True, False])
-def test_a_replayed_graph_attends_as_sdpa_does(wrapper, tier, slots, window, group, causal):
+def test_a_replayed_graph_attends_as_sdpa_does(wrapper, tier, max_batch, window, group, causal):
     if window >= 0 and not causal and tier > 8:
         pytest.skip("only the drafter sees ahead, and its block is short")
     torch.manual_seed(0)
-    rng, attention = random.Random(0), build(wrapper, tier, slots, window, group)
+    rng, attention = random.Random(0), build(wrapper, tier, max_batch, window, group)
     q = torch.randn(tier, 2 * group, 128, device="cuda").half()
     k, v = torch.randn(2, POOL, 2, 128, device="cuda").half()
-    before, count = (x.cuda() for x in random_batch(rng, tier, slots))
+    before, count = (x.cuda() for x in random_batch(rng, tier, max_batch))
 
     def attend():
         attention.schedule(before, count)
@@ -67,7 +69,7 @@ def test_a_replayed_graph_attends_as_sdpa_does(wrapper, tier, slots, window, gro
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = attend()
     for rows in (tier, 1, *(rng.randint(1, tier) for _ in range(4))):
-        lengths = random_batch(rng, rows, slots)
+        lengths = random_batch(rng, rows, max_batch)
         torch._foreach_copy_([before, count], lengths)
         out.fill_(torch.nan)
         graph.replay()
@@ -75,11 +77,11 @@ def test_a_replayed_graph_attends_as_sdpa_does(wrapper, tier, slots, window, gro
         torch.testing.assert_close(out.float(), wanted, atol=3e-3, rtol=3e-3)
 
 
-@pytest.mark.parametrize(("tier", "slots"), [(8, 8), (72, 3), (8192, 192)])
-def test_the_plan_is_flashinfers_own(wrapper, tier, slots):
-    rng, attention = random.Random(0), build(wrapper, tier, slots)
+@pytest.mark.parametrize(("tier", "max_batch"), [(8, 8), (72, 3), (8192, 192)])
+def test_the_plan_is_flashinfers_own(wrapper, tier, max_batch):
+    rng, attention = random.Random(0), build(wrapper, tier, max_batch)
     for _ in range(20):
-        attention.check(*random_batch(rng, tier, slots))
+        attention.check(*random_batch(rng, tier, max_batch))
 
 
 def test_the_check_catches_another_plan(wrapper):

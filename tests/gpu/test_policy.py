@@ -15,23 +15,23 @@ BATCH, PADDED = 5, 8
 
 def run(in_graphs):
     """Each request edits its prompt. DSpark knows the next three tokens. Gives every step's
-    grants and gains, and the histories."""
+    grants and accept lengths, and the histories."""
     rng, policy = random.Random(0), Policy(SHAPE, CURVE, torch.device("cuda"))
     prompts = [rng.choices(range(SHAPE.vocab), k=2000) for _ in range(PADDED + 1)]
     texts = [own + [t if rng.random() < 0.98 else 7 for t in own] + [0] * 1200 for own in prompts]
     texts, size = torch.tensor(texts).cuda(), PADDED if in_graphs else BATCH
-    rows = torch.tensor([*range(1, BATCH + 1), 0, 0, 0]).cuda()[:size]
+    pool_indices = torch.tensor([*range(1, BATCH + 1), 0, 0, 0]).cuda()[:size]
     ahead, tier = torch.arange(SHAPE.gamma).cuda(), torch.arange(SHAPE.row_cap).int().cuda()
 
     def step():
-        length = policy.history.length[rows]
-        block = texts[rows[:, None], length[:, None] + ahead] * (ahead < 3)
+        length = policy.history.length[pool_indices]
+        block = texts[pool_indices[:, None], length[:, None] + ahead] * (ahead < 3)
         confidence = torch.where(ahead < 3, 0.9, 0.1).repeat(size, 1)
-        proposal = policy.propose(rows, block, confidence, rows > 0, SHAPE.context)
-        start = proposal.slots.start[:BATCH]
+        proposal = policy.propose(pool_indices, block, confidence, pool_indices > 0, SHAPE.context)
+        start = proposal.grants.start[:BATCH]
         request = torch.searchsorted(start, tier, right=True) - 1
-        verdicts = texts[rows[request], length[request] + tier - start[request]]
-        return proposal, policy.commit(proposal, verdicts)
+        target_tokens = texts[pool_indices[request], length[request] + tier - start[request]]
+        return proposal, policy.commit(proposal, target_tokens)
 
     policy.plan([1])
     step()
@@ -42,20 +42,20 @@ def run(in_graphs):
     seen = []
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for row in range(1, BATCH + 1):
-            policy.admit(row, prompts[row], texts[row, 2000], 4000)
+        for pool_index in range(1, BATCH + 1):
+            policy.admit(pool_index, prompts[pool_index], texts[pool_index, 2000], 4000)
         for _ in range(20):
             plan = policy.plan(range(1, BATCH + 1))
             results = (graph.replay() or static) if in_graphs else step()
-            proposal, gains = tree_map(lambda field: field[:BATCH].clone(), results)
-            policy.report(plan, proposal, gains)
-            seen.append((proposal.slots.granted, gains.length))
+            proposal, acceptance = tree_map(lambda field: field[:BATCH].clone(), results)
+            policy.report(plan, proposal, acceptance)
+            seen.append((proposal.grants.granted, acceptance.length))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    for row in range(1, BATCH + 1):
-        length = policy.history.length[row]
+    for pool_index in range(1, BATCH + 1):
+        length = policy.history.length[pool_index]
         assert length > 2300
-        assert policy.history.tokens[row, :length].long().equal(texts[row, :length])
+        assert policy.history.tokens[pool_index, :length].long().equal(texts[pool_index, :length])
     return seen
 
 

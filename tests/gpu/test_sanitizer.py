@@ -6,7 +6,7 @@ import sys
 import pytest
 
 EVERY_KERNEL = """
-from sglang_hspark.self_check.kernels import *
+from sglang_hspark.worker.self_check.kernels import *
 check_kernels(Shape(0, 0, vocab=151936, gamma=7, chain=255, row_cap=8192), torch.half, "cuda")
 """
 OVERRUN = """

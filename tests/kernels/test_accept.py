@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hspark_kernels.accept import accept_torch, accept_triton
-from hspark_kernels.allocate import Slots
+from hspark_kernels.allocate import Grants
 from hspark_kernels.choose import Chains
 from support.kernels import both, history_of
 
@@ -15,31 +15,33 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def accept(history, rows, tokens, verdicts, graft=0, match=0, padding=0):
-    """Each request is granted a token less than it has verdicts."""
-    sizes, tokens = ints([len(own) for own in verdicts]), torch.tensor(tokens)
+def accept(history, rows, tokens, target_tokens, graft=0, match=0, padding=0):
+    """Each request is granted a token less than it has target tokens."""
+    sizes, tokens = ints([len(own) for own in target_tokens]), torch.tensor(tokens)
     chains = Chains(
         tokens, *[tokens.float()] * 3, *(ints([n] * len(rows)) for n in (graft, 40, match, 0))
     )
-    slots = Slots(sizes - 1, sizes.cumsum(0).int() - sizes)
-    packed = torch.tensor([token for own in verdicts for token in own] + [1] * padding)
-    return both(accept_triton, accept_torch, history, rows, chains, slots, packed)
+    grants = Grants(sizes - 1, sizes.cumsum(0).int() - sizes)
+    packed = torch.tensor([token for own in target_tokens for token in own] + [1] * padding)
+    return both(accept_triton, accept_torch, history, rows, chains, grants, packed)
 
 
 @given(st.integers(0, 2**32), st.sampled_from([2, 7, 8, 127, 255]), st.integers(0, 3))
-def test_a_request_gains_its_verdicts_up_to_the_first_that_differs(seed, chain, padding):
+def test_a_request_emits_its_target_tokens_up_to_the_first_that_differs(seed, chain, padding):
     rng = random.Random(seed)
     texts = [[7] * rng.randint(1, 20) for _ in range(3)]
     granted = [rng.choice([0, chain, rng.randint(0, chain)]) for _ in texts]
-    verdicts = [rng.choices([1, 2], [chain, 1], k=n + 1) for n in granted]
+    target_tokens = [rng.choices([1, 2], [chain, 1], k=n + 1) for n in granted]
     history, rows = history_of(texts)
     graft, match = rng.randint(0, 2), rng.randint(0, 9)
-    gains = accept(history, rows, [[1] * chain] * 3, verdicts, graft, match, padding)
-    for i, own in enumerate(verdicts):
-        gained = own[: own.index(2) + 1] if 2 in own else own
-        assert gains.tokens[i, : gains.length[i]].tolist() == gained
-        assert gains.anchor[i] == gained[-1]
-        assert history.tokens[rows[i], : history.length[rows[i]]].tolist() == texts[i] + gained
+    acceptance = accept(history, rows, [[1] * chain] * 3, target_tokens, graft, match, padding)
+    for i, own in enumerate(target_tokens):
+        accept_lengths = own[: own.index(2) + 1] if 2 in own else own
+        assert acceptance.tokens[i, : acceptance.length[i]].tolist() == accept_lengths
+        assert acceptance.bonus_token[i] == accept_lengths[-1]
+        assert (
+            history.tokens[rows[i], : history.length[rows[i]]].tolist() == texts[i] + accept_lengths
+        )
 
 
 @pytest.mark.parametrize(

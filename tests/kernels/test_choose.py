@@ -3,20 +3,23 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hspark_kernels.choose import Costs, choose_torch, choose_triton, run_at, value_torch
+from hspark_kernels.choose import Costs, choose_torch, choose_triton
 from hspark_kernels.lookup import Candidates
 from hspark_kernels.price import Prices
 from support.kernels import ROUNDING, both, random_step
 
 
-def choose(candidates, prices, greedy, price, overhead=0, surcharge=0, slots=None, **costs):
+def choose(candidates, prices, greedy, price, overhead=0, surcharge=0, row_costs=None, **costs):
     """`overhead` and `surcharge` are each one number, or one for each request."""
-    slots = slots or [1] * prices.survival.shape[2]
-    costs = torch.tensor([*Costs(price, **costs), *slots, *slots]).float()
-    rows, own_costs = len(greedy) - torch.arange(len(greedy)), torch.zeros(len(greedy) + 1, 2)
+    row_costs = row_costs or [1] * prices.survival.shape[2]
+    costs = torch.tensor([*Costs(price, **costs), *row_costs, *row_costs]).float()
+    pool_indices, own_costs = (
+        len(greedy) - torch.arange(len(greedy)),
+        torch.zeros(len(greedy) + 1, 2),
+    )
     for column, values in enumerate((overhead, surcharge)):
-        own_costs[rows, column] = torch.tensor(values).float()
-    inputs = candidates, prices, greedy, own_costs, rows, costs
+        own_costs[pool_indices, column] = torch.tensor(values).float()
+    inputs = candidates, prices, greedy, own_costs, pool_indices, costs
     return both(choose_triton, choose_torch, *inputs, **ROUNDING)
 
 
@@ -41,9 +44,11 @@ def graft(survival, greedy, price, **more):
 )
 def test_the_chosen_candidate_is_passed_on_whole(seed, gamma, chain, price, overhead, experts):
     candidates, _, greedy, prices = random_step(seed, 4, gamma, chain)
-    slots = [1 + experts / (1 + depth) for depth in range(chain)]
+    row_costs = [1 + experts / (1 + depth) for depth in range(chain)]
     overheads, surcharges = [overhead * (1 + at / 10) for at in range(4)], [-0.6, 0, 0.1, 3]
-    chains = choose(candidates, prices, greedy, price, overheads, surcharges, slots, empty_slot=0.3)
+    chains = choose(
+        candidates, prices, greedy, price, overheads, surcharges, row_costs, empty_row=0.3
+    )
     assert (chains.bid[chains.survival == 0] == 0).all()
     assert (chains.bid.diff() <= 0).all()
     for i, j in enumerate(chains.graft.tolist()):
@@ -58,7 +63,7 @@ def test_the_chosen_candidate_is_passed_on_whole(seed, gamma, chain, price, over
 
 @pytest.mark.parametrize("greedy", [True, False])
 @pytest.mark.parametrize(("price", "chosen"), [(0.05, 0), (0.45, 1)])
-def test_a_long_unsure_copy_wins_only_while_slots_are_cheap(greedy, price, chosen):
+def test_a_long_unsure_copy_wins_only_while_rows_are_cheap(greedy, price, chosen):
     assert graft([[0.5, 0.5, 0.5, 0.5], [0.9, 0, 0, 0]], greedy, price) == chosen
 
 
@@ -97,7 +102,7 @@ def test_a_request_whose_steps_cost_more_bids_more():
 def test_a_token_bids_its_saving_less_what_its_own_context_adds_to_a_row(greedy):
     """A row takes 0.2 for its slot, and attention takes 0.05 or 1.55: 0.8 on average."""
     survival = [[[0.95, 0.5, 0.1], [0] * 3]] * 2
-    chains = choose_among(survival, greedy, 1, 0, [-0.75, 0.75], empty_slot=0.2)
+    chains = choose_among(survival, greedy, 1, 0, [-0.75, 0.75], empty_row=0.2)
     short, long = (chains.bid / (1 - chains.bid)).tolist()
     assert short == pytest.approx([0.95 * 0.25 + 0.75, 0.5 * 0.25 + 0.75, 0])
     assert long == pytest.approx([0.95 * 1.75 - 0.75, 0, 0])
@@ -123,32 +128,22 @@ def test_the_lookups_own_savings_come_beside_the_chains():
     assert (asks / (1 - asks)).flatten().tolist() == pytest.approx([0.9, 0.5, 0.25, 0.125])
 
 
-def test_a_token_is_worth_more_where_steps_gain_less():
-    weak, strong = (
-        choose_among([[[0.5, 0.4], [0, 0]]], True, 1, 20, novel_run=n, lead=n) for n in (1, 4)
-    )
-    assert (weak.bid > strong.bid).all()
-
-
 def test_of_two_tokens_as_likely_the_deeper_one_bids_more_where_experts_cost():
     survival = [[[0] * 3] * 3 + [chain] for chain in ([1, 1, 0.5], [0.5, 0, 0])]
-    dense, sparse = (choose_among(survival, True, 1, 20, slots=s).bid for s in (None, [4, 3, 2]))
+    dense, sparse = (
+        choose_among(survival, True, 1, 20, row_costs=s).bid for s in (None, [4, 3, 2])
+    )
     assert dense[0, 2] == dense[1, 0]
     assert sparse[0, 2] > sparse[1, 0]
 
 
 def test_a_token_that_saves_less_than_its_experts_take_ends_the_chains_bids():
-    bid = choose_among([[[0.9, 0.6, 0.6], [0] * 3]], True, 1, slots=[4, 4, 1]).bid[0]
+    bid = choose_among([[[0.9, 0.6, 0.6], [0] * 3]], True, 1, row_costs=[4, 4, 1]).bid[0]
     assert (bid > 0).tolist() == [True, False, False]
 
 
 @pytest.mark.parametrize("greedy", [True, False])
-def test_a_long_copy_wins_where_deep_slots_are_cheap(greedy):
+def test_a_long_copy_wins_where_deep_rows_are_cheap(greedy):
     survival = [[0.5, 0.4, 0.4, 0.4], [0.9, 0, 0, 0]]
     assert graft(survival, greedy, 0.45) == 1
-    assert graft(survival, greedy, 0.1, slots=[4.5, 1, 1, 1]) == 0
-
-
-@given(st.floats(0.5, 500), st.floats(0.1, 2000))
-def test_a_value_gives_back_its_run(run, overhead):
-    assert run_at(value_torch(run, overhead, 1.0), overhead) == pytest.approx(run)
+    assert graft(survival, greedy, 0.1, row_costs=[4.5, 1, 1, 1]) == 0

@@ -17,7 +17,7 @@ def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(arch, gamma, mon
     assert run.returncode == 0, run.stderr
     built = json.loads(run.stdout)
     selection = ["_scan", "_copy", "_price", "_choose", "_allocate"]  # of at most 6 launches
-    rest = ["_pack", "_schedule", "_draw", "_accept", "_learn", "_allocate"]
+    rest = ["_pack", "_schedule", "_rejection_sample", "_accept", "_learn", "_allocate"]
     assert [kernel["name"] for kernel in built] == selection + rest
     assert {kernel["target"].rstrip("a") for kernel in built} == {f"sm_{arch}"}
     assert [kernel for kernel in built if kernel["spilt"]] == []

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hspark_kernels.allocate import Slots
-from hspark_kernels.pack import Extents, Places, Rows, pack_torch, pack_triton
+from hspark_kernels.allocate import Grants
+from hspark_kernels.pack import BatchPositions, QueryOffsets, Rows, pack_torch, pack_triton
 from support.kernels import both
 
 
@@ -21,24 +21,36 @@ def test_chains_lie_end_to_end_and_padding_touches_nothing(seed, chain, real, pa
     torch.manual_seed(seed)
     granted = [rng.choice([0, chain, rng.randint(0, chain)]) for _ in range(real)] + [-1] * padding
     lengths = torch.tensor(granted, dtype=torch.int32) + 1
-    slots = Slots(lengths - 1, lengths.cumsum(0).int() - lengths)
+    grants = Grants(lengths - 1, lengths.cumsum(0).int() - lengths)
     table = torch.randint(1, 9999, (9, 600), dtype=torch.int32)
-    places = Places(table, *(torch.randint(high, (batch,)) for high in (9, 300, 99)))
+    positions = BatchPositions(table, *(torch.randint(high, (batch,)) for high in (9, 300, 99)))
     tokens, sampled = torch.randint(99, (batch, chain)), torch.randint(4, (batch,)).int()
     tier = int(lengths.sum()) + spare
     rows = Rows(*(torch.full((tier,), 7) for _ in Rows._fields))
-    extents = Extents(*(torch.full((batch + spare + n,), 7, dtype=torch.int32) for n in (0, 1)))
-    both(pack_triton, pack_torch, rows, extents, places, tokens, sampled, slots)
+    query_offsets = QueryOffsets(
+        *(torch.full((batch + spare + n,), 7, dtype=torch.int32) for n in (0, 1))
+    )
+    both(pack_triton, pack_torch, rows, query_offsets, positions, tokens, sampled, grants)
 
     wanted = []
     for i in range(real):
-        text = [places.anchor[i], *tokens[i]]
+        text = [positions.anchor[i], *tokens[i]]
         for offset in range(granted[i] + 1):
-            position = places.before[i] + offset
+            position = positions.before[i] + offset
             sample = text[offset + 1] if offset < min(granted[i], sampled[i]) else -1
             wanted.append(
-                [text[offset], position, table[places.row[i], position], i, offset, sample]
+                [
+                    text[offset],
+                    position,
+                    table[positions.pool_indices[i], position],
+                    i,
+                    offset,
+                    sample,
+                ]
             )
     assert torch.stack(rows, dim=1).equal(torch.tensor(wanted + [[0, 0, 0, 0, 0, -1]] * spare))
-    assert extents.length.tolist() == lengths.tolist() + [0] * spare
-    assert extents.start.diff(prepend=torch.zeros(1)).tolist() == [0, *extents.length.tolist()]
+    assert query_offsets.length.tolist() == lengths.tolist() + [0] * spare
+    assert query_offsets.start.diff(prepend=torch.zeros(1)).tolist() == [
+        0,
+        *query_offsets.length.tolist(),
+    ]

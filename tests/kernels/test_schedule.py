@@ -28,8 +28,12 @@ def random_batch(rng):
 @settings(max_examples=15)
 def test_items_cover_each_tile_and_chunk_once(seed, window, spare):
     before, count = random_batch(random.Random(seed))
-    tiling, slots, tier = Tiling(4, 64, 33, window), len(count) + spare, int(count.sum()) + spare
-    work = WorkList.empty(slots, tier, items=33 + slots + tier // 16)
+    tiling, max_batch, tier = (
+        Tiling(4, 64, 33, window),
+        len(count) + spare,
+        int(count.sum()) + spare,
+    )
+    work = WorkList.empty(max_batch, tier, items=33 + max_batch + tier // 16)
     both(schedule_triton, schedule_torch, work, before, count, tiling)
     reach = (before + count).clamp(max=window + 64 if window >= 0 else 10**9).tolist()
     assert torch.stack(work[3:6], dim=1)[work.valid > 0].tolist() == [
@@ -65,19 +69,19 @@ def test_the_list_is_flashinfers_own(host_planner, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     for _ in range(500):
         before, count = random_batch(rng)
-        tier, slots = int(count.sum()), len(count)
+        tier, max_batch = int(count.sum()), len(count)
         kv, group = rng.choice([1, 2, 8, 32]), rng.choice([1, 3, 4, 8])
         size, window = rng.choice([64, 128, 256]), rng.choice([-1, -1, 511])
         heads = wrapper.Heads(kv * group, kv, size, torch.half, torch.half, window)
         card.multi_processor_count = rng.choice([58, 108, 132, 148])
-        sizes = card.multi_processor_count, tier + slots - 1, slots, *heads[:3], window
+        sizes = card.multi_processor_count, tier + max_batch - 1, max_batch, *heads[:3], window
         sizes, info = torch.tensor(sizes).int(), torch.zeros(15, dtype=torch.int64)
         kv_length = (before + count) * (count > 0)
         starts = F.pad(torch.stack([count, kv_length, count]).cumsum(1), (1, 0)).int()
-        integers = torch.zeros(wrapper.list_bytes(heads, tier, slots, None), dtype=torch.uint8)
+        integers = torch.zeros(wrapper.list_bytes(heads, tier, max_batch, None), dtype=torch.uint8)
         pointers = (tensor.data_ptr() for tensor in (sizes, starts[0], starts[1], integers))
         floats = host_planner(*pointers, len(integers), info.data_ptr())
-        assert floats <= wrapper.workspace_bytes(heads, tier, slots, None)
+        assert floats <= wrapper.workspace_bytes(heads, tier, max_batch, None)
 
         info = wrapper.PlanInfo(*info.tolist())
         ours = wrapper.work_list(info, torch.ones_like(integers), torch.ones_like(starts), tier)

@@ -4,7 +4,7 @@ import torch
 from hspark_kernels import pack
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.policy.policy import Shape
-from sglang_hspark.self_check.kernels import check_kernels
+from sglang_hspark.worker.self_check.kernels import check_kernels
 from support.kernels import DEVICE
 
 SHAPE = Shape(pool=49, context=40960, vocab=5000, gamma=7, chain=31, row_cap=8192)

@@ -8,10 +8,10 @@ import torch
 from sglang.kernels.ops.sampling.murmur_hash import murmur_hash32_kernel
 from sglang.srt.models.dspark import VanillaMarkov, project_through_lm_head
 
-from hspark_patches.cpu.drafter import _base_logits, _next_token, _note_vocabulary
+from hspark_patches.cpu.dspark import _base_logits, _next_token, _note_vocabulary
 from hspark_patches.cpu.fp8 import FP8, _widen
 from hspark_patches.cpu.kernels import _murmur
-from sglang_hspark.cpu.linear import PackedHead
+from hspark_patches.cpu.linear import PackedHead
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs the kernel in Triton's interpreter")

@@ -20,8 +20,8 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang_hspark.attention import wrapper
 from sglang_hspark.attention.backend import RaggedFlashInferBackend
 from sglang_hspark.errors import LaunchError
-from sglang_hspark.worker import sampling
-from sglang_hspark.worker.tier_runner import TierRunner
+from sglang_hspark.stages import sampling
+from sglang_hspark.target.tier_runner import TierRunner
 
 
 @pytest.mark.parametrize("ours", [RaggedFlashInferBackend, TierRunner])
@@ -35,7 +35,7 @@ def test_an_override_takes_what_sglang_passes(ours):
 
 
 def test_a_hook_takes_what_its_target_does():
-    for target, _, hook in import_module("hspark_patches.logits").HOOKS:
+    for target, _, hook in import_module("hspark_patches.integration.logits").HOOKS:
         stock = inspect.signature(inspect.unwrap(resolve_name(f"sglang.{target}"))).parameters
         required = [p for p in stock.values() if p.default is p.empty]
         inspect.signature(hook).bind(None, *required, **dict.fromkeys([*stock][len(required) :], 0))
@@ -151,7 +151,7 @@ def test_the_flashinfer_filters_get_what_they_take(monkeypatch, mode):
     """SGLang's kernel package does not import without a GPU, so its source gives the names."""
     source = Path(find_spec("sgl_kernel").origin).with_name("sampling.py").read_text()
     defined = {n.name: n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef)}
-    probs, own = torch.tensor([[0.5, 0.4, 0.1]]), sampling.Settings(*torch.rand(4, 1))
+    probs, own = torch.tensor([[0.5, 0.4, 0.1]]), sampling.SamplingParams(*torch.rand(4, 1))
     for name, dropped in [("top_k", 0), ("top_p", 2)]:
         names = [arg.arg for arg in defined[f"{name}_renorm_probs"].args.args]
 

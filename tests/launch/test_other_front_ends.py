@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from fastapi import Request
 
-from hspark_patches.prediction import _serve
-from hspark_patches.requests import _check_in_scheduler
+from hspark_patches.integration.prediction import _serve
+from hspark_patches.integration.requests import _check_in_scheduler
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_an_openai_call_passes_through(algorithm, raw):
 @pytest.mark.parametrize(
     "custom", [{"prediction": "text"}, {"prediction": [2**70]}, {"hspark_copy": 3}]
 )
-def test_the_scheduler_turns_away_wishes_that_nobody_checked(custom):
+def test_the_scheduler_turns_away_options_that_nobody_checked(custom):
     req = SimpleNamespace(sampling_params=SimpleNamespace(custom_params=custom))
     assert next(iter(custom)) in _check_in_scheduler(None, req, True)
     assert _check_in_scheduler(None, req, True) is None

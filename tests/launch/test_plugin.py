@@ -37,7 +37,10 @@ def run(code, *flags):
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [(OTHER_VERSION, "SGLang is 0.5.24"), (MISSING_TARGET, "the patch 'launch' failed")],
+    [
+        (OTHER_VERSION, "SGLang is 0.5.24"),
+        (MISSING_TARGET, "the patch 'integration.launch.resolve' failed"),
+    ],
     ids=["version", "patch"],
 )
 def test_a_broken_installation_stops_the_launch_with_one_line(damage, cause):

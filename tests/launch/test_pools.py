@@ -14,10 +14,11 @@ from sglang.srt.model_executor import pool_configurator
 from sglang.srt.runtime_context import get_context
 from sglang.srt.utils.common import ceil_align
 
-from hspark_patches.hooks import install
+from hspark_patches.install import install
+from sglang_hspark.policy.policy import Shape
 from sglang_hspark.worker import reserve
 
-install("pools")
+install("integration.pools")
 WINDOW, INTERVAL = 128, envs.SGLANG_SWA_EVICTION_INTERVAL.get()
 
 
@@ -25,7 +26,6 @@ def launched(width, overlap=True, page=1):
     return get_context().override_server_args(
         speculative_algorithm="DSPARK",
         speculative_num_draft_tokens=width,
-        speculative_dspark_block_size=7,
         disable_overlap_schedule=not overlap,
         chunked_prefill_size=2048,
         page_size=page,
@@ -40,11 +40,16 @@ def window_slots_a_request(page=1):
     return two - one
 
 
+def request(**kv):
+    params = SimpleNamespace(max_new_tokens=10**6)
+    return SimpleNamespace(origin_input_ids=[0], sampling_params=params, kv=SimpleNamespace(**kv))
+
+
 def test_the_window_pool_is_small_and_still_lets_chains_be_wide():
     with launched(256):
         slots = window_slots_a_request()
-        req = SimpleNamespace(kv=SimpleNamespace(kv_allocated_len=0, kv_committed_len=0))
-        reserve.set_widths([req], slots - WINDOW - INTERVAL, others_wait=False)
+        req = request(kv_allocated_len=0, kv_committed_len=0)
+        reserve.set_widths([req], slots - WINDOW - INTERVAL, False, Shape(2, 9, 9, 7, 255, 256))
     assert slots < 1500  # SGLang's own sum is 33,409
     assert req.hspark_width == 256
 
@@ -54,13 +59,9 @@ def test_the_window_pool_is_small_and_still_lets_chains_be_wide():
 def test_no_request_outgrows_its_share_of_the_window_pool(overlap, width, page, seed):
     """The scheduler looks for room before it evicts, by SGLang's own trigger, in whole pages."""
     rng, evicted = random.Random(seed), 0
-    req = SimpleNamespace(
-        origin_input_ids=[0],
-        sampling_params=SimpleNamespace(max_new_tokens=10**6),
-        kv=SimpleNamespace(kv_committed_len=1, get_evicted_seqlen=lambda _: evicted),
-        hspark_width=width,
-        hspark_width_in_flight=width,
-    )
+    req = request(kv_committed_len=1, get_evicted_seqlen=lambda _: evicted)
+    req.hspark_width = req.hspark_width_in_flight = width
+    req.hspark_furthest = 10**6
     is_due = ScheduleBatch._swa_eviction_trigger(None, WINDOW, INTERVAL)
     with launched(width, overlap, page):
         share = window_slots_a_request(page)

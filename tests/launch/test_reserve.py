@@ -7,16 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sglang_hspark.policy.policy import Shape
 from sglang_hspark.worker import reserve
 
-SPEC = SimpleNamespace(speculative_dspark_block_size=7, speculative_num_draft_tokens=256)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _spec():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reserve, "get_spec", lambda: SPEC)
-        yield
+SHAPE = Shape(pool=3, context=10**6, vocab=9, gamma=7, chain=255, row_cap=512)
 
 
 def request(*copied):
@@ -36,7 +30,7 @@ def request(*copied):
 )
 def test_only_copies_stay_wide_when_slots_are_wanted(free, others_wait, widths):
     reqs = [request(7, 0, 1), request(40, 0, 1)]
-    reserve.set_widths(reqs, free, others_wait)
+    reserve.set_widths(reqs, free, others_wait, SHAPE)
     assert reserve.take_widths(reqs) == widths
 
 
@@ -44,7 +38,7 @@ def test_only_copies_stay_wide_when_slots_are_wanted(free, others_wait, widths):
 def test_no_step_writes_past_its_reserve(seed):
     rng, req, length = random.Random(seed), request(), 100
     for _ in range(30):
-        reserve.set_widths([req], rng.choice([0, 300, 5000]), rng.random() < 0.3)
+        reserve.set_widths([req], rng.choice([0, 300, 5000]), rng.random() < 0.3, SHAPE)
         req.kv.kv_allocated_len = reserve.reach(req)
         [width] = reserve.take_widths([req])
         assert length + max(width, 8) <= req.kv.kv_allocated_len

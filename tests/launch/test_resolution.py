@@ -12,7 +12,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 from transformers import AutoConfig
 
-from sglang_hspark.drafters import KNOWN, known_drafter
+from sglang_hspark.drafters.known import KNOWN, known_drafter
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import options_of
 from support.live import CHEAP_ROWS

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
-from sglang_hspark.self_check.scene import Limits, Span, requests_of, rows_within
-from sglang_hspark.self_check.slots import POISON, BorrowedSlots
+from sglang_hspark.worker.self_check.scene import Limits, Span, requests_of, rows_within
+from sglang_hspark.worker.self_check.slots import POISON, BorrowedSlots
 
 PAGE, SLOTS = 4, 64
 SIZES = st.sampled_from([1, 7, 16, 40, 64, 200, 300, 1024, 9000, 200_000])

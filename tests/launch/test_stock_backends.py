@@ -14,10 +14,10 @@ import torch
 from sglang.srt.layers.attention import attention_registry
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from hspark_patches.hooks import install
+from hspark_patches.install import install
 from sglang_hspark.attention import choice
 
-install("attention")
+install("integration.attention")
 CARDS = (choice.AMPERE, choice.HOPPER, choice.SM100, choice.SM120)
 FA4 = "kernels/ops/attention/flash_attn/cute/interface.py"
 

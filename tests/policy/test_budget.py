@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from sglang_hspark.cost.curve import CostCurve, Load, Window
-from sglang_hspark.policy.budget import best_budget, rates_of, slot_costs
-from sglang_hspark.policy.forecast import CHAIN, KEPT, PAYS, SAVINGS, Forecast, demand_of, net_of
+from sglang_hspark.policy.budget import best_budget, rates_of, row_costs
+from sglang_hspark.policy.forecast import CHAIN, KEPT, SAVINGS, Forecast, demand_of
 from support.traces import MOE
 
 ROOMY = np.array([999])
@@ -57,7 +57,7 @@ def test_a_tier_holds_every_anchor_and_no_more_than_it_may(batch, chain, row_cap
 
 def test_a_requests_overhead_is_its_share_of_the_step():
     rates = rates_of(CURVE, np.zeros(2), 100, True)
-    assert (rates.row_ms, rates.overhead, rates.empty_slot) == pytest.approx((1, 5, 1))
+    assert (rates.row_ms, rates.overhead, rates.empty_row) == pytest.approx((1, 5, 1))
     flat = CostCurve(base_ms=10, verify_tokens=[0, 100], verify_ms=[0, 0])
     assert rates_of(flat, np.zeros(2), 1, True).overhead == pytest.approx(1999)
 
@@ -67,17 +67,8 @@ def test_a_row_costs_what_its_own_request_attends_to():
     curve = replace(CURVE, per_context_token_ms=1e-3, per_row_context_token_ms=1e-4, window=window)
     rates = rates_of(curve, np.array([500, 100_000]), 100, True)
     assert rates.row_ms * (1 + rates.surcharges) == pytest.approx([1.55, 12])
-    assert rates.row_ms * rates.empty_slot == pytest.approx(1)
+    assert rates.row_ms * rates.empty_row == pytest.approx(1)
     assert rates.row_ms * np.diff(rates.overheads) == pytest.approx(99.5 + 5)
-
-
-def test_the_host_ranks_each_requests_savings_as_the_device_does():
-    demands = np.stack([demand([[5, 1.1, 0.55]])] * 2)
-    cheap, dear = net_of(demands, np.array([-0.8, 3]))[:, 0]
-    assert cheap[PAYS] == dear[PAYS] == 2
-    # What is left after the surcharges is 1.8, 1.02 and 0.91; and 17, 1.4 and less than nothing.
-    assert cheap[SAVINGS.searchsorted([0.5, 1.4, 2])].tolist() == [3, 1, 0]
-    assert dear[SAVINGS.searchsorted([0.01, 16, 22])].tolist() == [2, 1, 0]
 
 
 @pytest.mark.parametrize(("most_ms", "tier"), [(math.inf, 22), (17, 6), (16, 6), (1, 4)])
@@ -96,7 +87,7 @@ def test_without_graphs_a_batch_with_no_drafts_runs_a_row_each(batch):
 def test_experts_make_a_deep_slot_cheap_until_the_batch_has_woken_them_all():
     def costs(curve, batch):
         rates = rates_of(curve, np.zeros(batch), 8192, True)
-        return slot_costs(curve, rates, Load(8 * batch, batch, 0), 255)
+        return row_costs(curve, rates, Load(8 * batch, batch, 0), 255)
 
     alone, crowded = costs(MOE, 1), costs(MOE, 128)
     assert (np.diff(alone) <= 0).all()
@@ -133,22 +124,6 @@ def test_the_forecast_is_what_followed_the_same_situation():
     assert seen == {9}
     forecast.reset()
     assert copying_request(forecast, 0, then=9) == {127}
-
-
-@pytest.mark.parametrize("edit", [{"prompt": 500}, {"prompt": 40, "predicts": True}])
-def test_how_edits_begin_says_nothing_of_a_short_prompt(edit):
-    forecast, rows = Forecast(1, 7, 127, learns=True), np.array([0])
-
-    def first_guess(then, **request):
-        forecast.admit(0, **request)
-        guess, cases = guess_for(forecast, rows, 20)
-        forecast.observe(cases, demand([[[2] * then] * 2]), ROOMY)
-        return set(guess[:, 0].tolist()), forecast.all_write(rows)
-
-    first_guess(100, **edit)
-    first_guess(3, prompt=40)
-    assert first_guess(3, prompt=40) == ({3}, True)
-    assert first_guess(100, **edit) == ({100}, False)
 
 
 def test_the_papers_forecast_is_how_the_request_last_looked():

@@ -241,8 +241,8 @@ def test_text_and_answered_requests_are_fitted_on(hspark, tmp_path, tiny):
 
 def test_the_policy_flag_sets_the_chain_and_the_drafts():
     ours, paper = Options.parse({}), Options.parse({"policy": "paper"})
-    assert (ours.max_chain, ours.setting.drafts_greedily) == (255, False)
-    assert (paper.max_chain, paper.setting.drafts_greedily) == (15, True)
+    assert (ours.max_chain, ours.config.drafts_greedily) == (255, False)
+    assert (paper.max_chain, paper.config.drafts_greedily) == (15, True)
     assert Options.parse({"policy": "paper", "max_chain": "31"}).max_chain == 31
 
 

@@ -80,7 +80,7 @@ def test_a_bad_curve_is_refused_with_the_cause(tmp_path, change, cause):
         ({"version": 4}, "version is 4"),
         ({"window": {"tokens": 0}}, "window.tokens"),
         ({"prefill_attention": -1}, "prefill_attention"),
-        ({"lookup_ms": 5}, "lookup_ms is a part of base_ms"),
+        ({"lookup_ms": -5}, "lookup_ms"),
         ({"draft_ms": [1]}, "draft_requests and draft_ms need"),
         ({"draft_ms": [], "draft_requests": []}, "draft_requests and draft_ms need"),
         ({"experts": EXPERTS | {"tokens": [2, 4]}}, "start at 1"),
@@ -119,7 +119,7 @@ def test_the_first_two_formats_charge_what_they_always_did(stored, charged):
     steps = (272, True, np.array([1, 256, 8])), (48, False, np.array([30, 1, 2]))
     for (tier, drafts, rows), ms in zip(steps, charged, strict=True):
         step = curve.load_of(contexts, rows, tier=tier, drafts=drafts, after_prefill=True)
-        assert curve.charged_ms(step, rows) == ms
+        assert curve.charged_ms(step, rows) == pytest.approx(ms, rel=1e-12)
     assert curve.prefill_ms(curve.prefill_of([0, 9000], [300, 100])) == 6
 
 
@@ -135,11 +135,12 @@ def test_the_third_format_by_hand(tmp_path):
     assert curve.prefill_ms(prefill) == pytest.approx(12 + 0.015 * 40 + 0.5 * attention)
 
 
-def test_empty_rows_and_rests_by_hand(tmp_path):
-    curve = load(tmp_path, json.dumps(STORED | {"empty_row_ms": 0.001, "lookup_ms": 2}))
-    whole = load(tmp_path, json.dumps(STORED))
-    assert curve.step_ms(104, 2, 50, filled=4) == pytest.approx(whole.step_ms(4, 2, 50) + 0.1)
-    assert curve.step_ms(2, 2, 50, rests=True) == pytest.approx(whole.step_ms(2, 2, 50) - 2)
+def test_an_older_curve_of_a_cpu_opens_whole_and_charges_its_empty_rows(tmp_path):
+    older = {"version": 2, "empty_row_ms": 0.001, "lookup_ms": 2}
+    curve, whole = (load(tmp_path, json.dumps(STORED | more)) for more in (older, {}))
+    assert msgspec.to_builtins(curve) == STORED | older
+    charged = curve.charged_ms(Load(104, 2, 50), np.array([1, 3]))
+    assert charged == pytest.approx(whole.step_ms(4, 2, 50) + 0.1)
 
 
 def test_a_curve_in_rows_alone_agrees_where_it_was_profiled():
@@ -152,8 +153,8 @@ def test_a_curve_in_rows_alone_agrees_where_it_was_profiled():
 
 
 @given(st.integers(1, 300), st.integers(0, 5000), st.integers(0, 10**6), st.booleans())
-def test_terms_and_weights_give_the_curves_own_times(requests, slots, context, drafts):
-    step = Load(requests + slots, requests, context, drafts, requests + slots // 3, not slots)
+def test_terms_and_weights_give_the_curves_own_times(requests, draft_rows, context, drafts):
+    step = Load(requests + draft_rows, requests, context, drafts, requests + draft_rows // 3)
     step = step._replace(after_prefill=not drafts, skew=0.7, windowed=context // 2, row_windowed=60)
     sparing = msgspec.convert(SECOND | {"empty_row_ms": 0.001, "lookup_ms": 2}, CostCurve)
     for curve in (*msgspec.convert([SECOND, THIRD], list[CostCurve]), sparing, H100, MOE):

@@ -19,7 +19,6 @@ from sglang_hspark.policy.tiers import tiers_up_to
 from support.traces import CPU, H100, MOE, edit, replayed
 
 GPU = replace(H100, per_row_context_token_ms=3e-6, draft_requests=[1, 64], draft_ms=[1, 3])
-SPARING = replace(CPU, version=2, empty_row_ms=0.2, lookup_ms=4)
 ROOMY = Limits(tiers_up_to(8192, 8), width=256, requests=48, context=8192, drafter=True)
 
 
@@ -48,16 +47,6 @@ def test_measuring_finds_the_cost_of_steps_that_it_did_not_time(truth, step):
     assert curve.tier_tokens == step
     if truth.experts:
         assert curve.experts.ms == pytest.approx(truth.experts.ms, rel=0.05)
-
-
-def test_measuring_finds_what_an_empty_row_costs():
-    limits = ROOMY._replace(tiers=tiers_up_to(8192, 1), skips_empty_rows=True)
-    curve = measure_curve(timer(SPARING), limits)
-    half_empty = [
-        load._replace(filled=load.tier // 2) for load in loads(np.random.default_rng(0), 99)
-    ]
-    assert curve.empty_row_ms == pytest.approx(0.2, rel=0.05)
-    assert errors(curve, SPARING, half_empty).max() < 0.03
 
 
 def test_a_stall_at_any_time_of_start_up_changes_nothing():
@@ -106,15 +95,6 @@ def test_serving_corrects_a_wrong_curve_through_noise(truth):
     assert np.median(errors(curve, truth, others)) < 0.03
 
 
-def test_serving_corrects_what_a_rest_and_an_empty_row_save():
-    learner, truth = Learner(SPARING), replace(SPARING, empty_row_ms=0.5, lookup_ms=8)
-    window = [Load(1, 1, 200, False, rests=True), Load(1, 1, 200, False)] * 4
-    window += [Load(64, 1, 200, False, filled) for filled in (4, 60)] * 4
-    for _ in range(40):
-        curve = learner.refine([(load, timer(truth)(load)) for load in window])
-    assert (curve.empty_row_ms, curve.lookup_ms) == pytest.approx((0.5, 8), rel=0.1)
-
-
 def test_rows_are_free_while_the_device_waits_for_the_host():
     start = measure_curve(timer(GPU), ROOMY)
     learner = Learner(start, ROOMY.context)
@@ -149,7 +129,7 @@ def test_a_stall_of_a_second_while_serving_changes_no_budget(truth):
     assert budgets(None) == budgets(5) == budgets(47)
 
 
-@pytest.mark.parametrize("start", [CPU, SPARING, MOE, ANY_CURVE])
+@pytest.mark.parametrize("start", [CPU, MOE, ANY_CURVE])
 def test_no_timings_make_a_curve_that_would_not_load(start):
     rng, learner = np.random.default_rng(0), Learner(start)
     for _ in range(300):

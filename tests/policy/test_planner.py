@@ -1,7 +1,6 @@
 """When DSpark drafts, how long a step may take, and what an MoE's curve changes: in replay."""
 
 import math
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,9 +9,8 @@ from msgspec.structs import replace
 
 from sglang_hspark.cost.curve import CostCurve, Window
 from sglang_hspark.cost.routing import typical_experts
-from sglang_hspark.policy.planner import RESTS
+from sglang_hspark.policy.config import DSPARK, HSPARK, PAPER
 from sglang_hspark.policy.policy import Policy
-from sglang_hspark.policy.settings import DSPARK, HSPARK, PAPER
 from sglang_hspark.replay.files import read_traces
 from sglang_hspark.replay.replay import Totals, mixed, shape_for, steps
 from support.traces import CPU, H100, MOE, SHIPPED_TRACES, edit, replayed, totals_of, trace_of
@@ -36,7 +34,7 @@ def served(traces, batch, believed, charged, drafter=True):
 @pytest.mark.parametrize(("batch", "skill"), [(1, 0.1), (1, 0.3), (1, 0.7), (8, 0.3), (8, 0.9)])
 def test_it_is_about_as_fast_as_the_better_of_always_drafting_and_never(batch, skill):
     traces = chats(skill, count=batch + 2)
-    ours, always = (totals_of(traces, batch, setting, CPU) for setting in (HSPARK, ALWAYS))
+    ours, always = (totals_of(traces, batch, config, CPU) for config in (HSPARK, ALWAYS))
     never = served(traces, batch, CPU, CPU, drafter=False)
     assert ours.tokens_per_second > 0.96 * max(always.tokens_per_second, never.tokens_per_second)
 
@@ -46,68 +44,20 @@ def test_a_step_that_does_not_draft_runs_a_row_a_request_and_is_not_charged_for_
     skipped = [step for step in later if not step.plan.drafts]
     assert 0.8 * len(later) < len(skipped) < len(later)
     for step in skipped:
-        assert step.plan.tier == len(step.plan.rows)
+        assert step.plan.tier == len(step.plan.pool_indices)
         assert step.ms == pytest.approx(CPU.step_ms(*step.plan.load), rel=0.01)
 
 
-def test_steps_rest_where_the_lookup_earns_less_than_it_takes():
-    dear = replace(CPU, version=2, lookup_ms=4)
-    later = replayed(chats(0.1, count=5), 5, curve=dear)[40:]
-    rested = [step for step in later if step.plan.rests]
-    assert 0.8 * len(later) < len(rested) < len(later) * RESTS[0] / (RESTS[0] + 1) + 1
-    for step in rested:
-        assert step.gains.length.tolist() == [1] * step.plan.tier
-        assert step.ms == pytest.approx(CPU.step_ms(*step.plan.load) - 4, rel=0.01)
-
-
-def test_the_lookup_rests_beside_a_drafter_that_pays_and_that_is_faster():
-    traces, dear = chats(0.6), replace(CPU, version=2, lookup_ms=4)
-    rested = [step for step in replayed(traces, curve=dear) if step.plan.rests]
-    assert len(rested) > 150
-    assert all(step.plan.drafts and step.plan.tier <= 8 for step in rested)
-    assert np.mean([int(step.gains.length) for step in rested]) > 2
-    resting, looking = (served(traces, 1, believed, dear) for believed in (dear, CPU))
-    assert resting.tokens_per_second > 1.05 * looking.tokens_per_second
-
-
-def test_a_lookup_that_earns_its_time_seldom_rests():
-    phrases = np.random.default_rng(0).integers(10, 5000, (4, 7)).tolist()
-    said = [phrases[at] for at in np.random.default_rng(1).integers(4, size=60)]
-    output = [token for at, phrase in enumerate(said) for token in (*phrase, 6000 + at)]
-    served = replayed([trace_of([1, 2], output, 0.4)] * 2, curve=replace(CPU, lookup_ms=4))
-    assert np.mean([step.plan.rests for step in served[len(served) // 2 :]]) < 0.1
-
-
-def test_where_empty_rows_are_cheap_tiers_leave_room_and_only_paying_tokens_fill_them():
-    """With no attention, which an empty row saves under either curve."""
-    edits, dense = [edit(seed) for seed in range(4)], replace(CPU, per_row_context_token_ms=0)
-    sparing = replace(dense, version=2, empty_row_ms=0.1)
-    aware, blind = (served(edits, 1, curve, sparing) for curve in (sparing, dense))
-    assert aware.tokens_per_second > 1.03 * blind.tokens_per_second
-
-
 def test_a_poor_start_does_not_end_drafting():
-    served = replayed(chats(0.1, 1, tokens=9) + chats(0.6, 2), curve=replace(CPU, lookup_ms=4))
-    assert not any(step.plan.bare for step in served)
+    served = replayed(chats(0.1, 1, tokens=9) + chats(0.6, 2), curve=CPU)
     assert np.mean([step.plan.drafts for step in served]) > 0.9
 
 
-def test_a_request_does_not_inherit_the_rests_of_its_rows_last_one():
-    served = replayed(chats(0.1, count=6, tokens=50), curve=replace(CPU, lookup_ms=4))
-    changes = [(a.plan, b.plan) for a, b in pairwise(served) if a.places != b.places]
-    assert any(last.rests for last, _ in changes)
-    assert not any(first.rests for _, first in changes)
-
-
-@pytest.mark.parametrize("skill", [0, 0.5], ids=["bare", "beside DSpark"])
-def test_a_copy_is_found_after_a_long_rest(skill):
-    text, dear = list(range(500, 800)), replace(CPU, version=2, lookup_ms=4)
-    served = replayed([trace_of(text, list(range(10, 210)) + text, skill)], 1, curve=dear)
-    written = np.cumsum([step.emitted for step in served])
-    rests = written[[step.plan.rests for step in served]]
-    assert len(rests) > 50
-    assert rests[-1] < 200 + 20
-    assert max(int(step.gains.length) for step in served) > 50
+@pytest.mark.parametrize("skill", [0, 0.5], ids=["skipped drafts", "drafts"])
+def test_a_copy_is_found_after_much_new_text(skill):
+    text = list(range(500, 800))
+    served = replayed([trace_of(text, list(range(10, 210)) + text, skill)], 1, curve=CPU)
+    assert max(int(step.acceptance.length) for step in served) > 50
 
 
 def test_probes_find_that_the_drafter_pays_again():
@@ -128,9 +78,9 @@ def test_a_spell_of_edits_does_not_spoil_the_chats_after_it():
     assert speed_after(edits) > 0.95 * speed_after([])
 
 
-@pytest.mark.parametrize(("setting", "curve"), [(PAPER, CPU), (DSPARK, CPU), (HSPARK, H100)])
-def test_baselines_and_curves_with_no_drafter_cost_always_draft(setting, curve):
-    assert all(step.plan.drafts for step in replayed(chats(0.05, 1), 1, setting, curve))
+@pytest.mark.parametrize(("config", "curve"), [(PAPER, CPU), (DSPARK, CPU), (HSPARK, H100)])
+def test_baselines_and_curves_with_no_drafter_cost_always_draft(config, curve):
+    assert all(step.plan.drafts for step in replayed(chats(0.05, 1), 1, config, curve))
 
 
 def test_a_bound_holds_for_every_step_and_can_rule_out_the_drafter():
@@ -140,15 +90,17 @@ def test_a_bound_holds_for_every_step_and_can_rule_out_the_drafter():
     )
     assert max(step.ms for step in free) > 80
     assert 50 < max(CPU.step_ms(*step.plan.load) for step in bound) <= 60
-    assert all(step.plan.tier == len(step.plan.rows) and not step.plan.drafts for step in tight)
+    assert all(
+        step.plan.tier == len(step.plan.pool_indices) and not step.plan.drafts for step in tight
+    )
 
 
 def test_by_default_a_copy_is_cut_only_for_the_sake_of_a_request_that_writes_new_text():
     text = [token * 7 % 2999 for token in range(900)]
     copy, unbound = trace_of(text, text), HSPARK._replace(max_step_ms=math.inf)
 
-    def gaps(traces, setting):
-        return [step.ms for step in replayed(traces, 2, setting, CPU)]
+    def gaps(traces, config):
+        return [step.ms for step in replayed(traces, 2, config, CPU)]
 
     assert gaps([copy] * 2, HSPARK) == gaps([copy] * 2, unbound)
     mix = [*chats(0.5, count=1), *[copy] * 4]
@@ -169,7 +121,7 @@ def test_the_default_bound_follows_the_drafters_block():
 def test_a_request_with_a_long_context_gets_fewer_rows_than_its_twin():
     (chat,) = chats(0.6, count=1)
     served = replayed([chat, replace(chat, prompt_ids=[9999] * 20_000)], 2, curve=ATTENDING)
-    short, long = np.mean([step.proposal.slots.granted.tolist() for step in served[:30]], axis=0)
+    short, long = np.mean([step.proposal.grants.granted.tolist() for step in served[:30]], axis=0)
     assert short > 2 * long > 0
 
 

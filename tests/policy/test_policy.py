@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map
 
 from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.policy.config import DSPARK, PAPER
 from sglang_hspark.policy.policy import Policy, Shape
 from sglang_hspark.policy.respelling import room_for
-from sglang_hspark.policy.settings import DSPARK, PAPER
-from sglang_hspark.wishes import Wishes
 
 GAMMA, VOCAB = 7, 5000
 CHEAP = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 2])
@@ -34,32 +33,40 @@ def test_a_shape_knows_what_its_history_will_take():
     assert policy.shape.history_bytes == policy.history.table.nbytes + respellings
 
 
-def admit(policy, row, prompt, output):
-    policy.admit(row, prompt, torch.tensor(output[0]), len(prompt) + len(output))
+def admit(policy, pool_index, prompt, output):
+    policy.admit(pool_index, prompt, torch.tensor(output[0]), len(prompt) + len(output))
 
 
 def step(policy, futures, drafter_knows=0, padding=0):
-    """Advances `futures`, each row's tokens still to come. DSpark gets the first few right."""
-    rows = list(futures)
-    plan = policy.plan(rows)
+    """Advances `futures`, each request's tokens still to come. The first few drafts are right."""
+    pool_indices = list(futures)
+    plan = policy.plan(pool_indices)
     block = [(own[:drafter_knows] + [VOCAB - 1] * GAMMA)[:GAMMA] for own in futures.values()]
-    confidence = torch.where(torch.arange(GAMMA) < drafter_knows, 0.95, 0.05).repeat(len(rows), 1)
-    greedy = torch.ones(len(rows), dtype=torch.bool)
-    inputs = [torch.tensor(rows), torch.tensor(block), confidence, greedy]
+    confidence = torch.where(torch.arange(GAMMA) < drafter_knows, 0.95, 0.05).repeat(
+        len(pool_indices), 1
+    )
+    greedy = torch.ones(len(pool_indices), dtype=torch.bool)
+    inputs = [torch.tensor(pool_indices), torch.tensor(block), confidence, greedy]
     inputs[0] = F.pad(inputs[0], (0, padding), value=4)
     inputs[1:] = [torch.cat([own, *[own[:1]] * padding]) for own in inputs[1:]]
     padded = policy.propose(*inputs, plan.span)
-    proposal = tree_map(lambda field: field[: len(rows)], padded)
-    granted = dict(zip(rows, proposal.slots.granted.tolist(), strict=True))
-    verdicts = [token for row in rows for token in futures[row][: granted[row] + 1]]
-    assert len(verdicts) == sum(granted.values()) + len(rows) <= plan.tier
-    assert plan.span >= policy.history.length[rows].max()
-    gains = tree_map(lambda own: own[: len(rows)], policy.commit(padded, torch.tensor(verdicts)))
-    policy.report(plan, proposal, gains)
-    for row, gained in zip(rows, gains.length.tolist(), strict=True):
-        futures[row] = futures[row][gained:]
-        if not futures[row]:
-            del futures[row]
+    proposal = tree_map(lambda field: field[: len(pool_indices)], padded)
+    granted = dict(zip(pool_indices, proposal.grants.granted.tolist(), strict=True))
+    target_tokens = [
+        token
+        for pool_index in pool_indices
+        for token in futures[pool_index][: granted[pool_index] + 1]
+    ]
+    assert len(target_tokens) == sum(granted.values()) + len(pool_indices) <= plan.tier
+    assert plan.span >= policy.history.length[pool_indices].max()
+    acceptance = tree_map(
+        lambda own: own[: len(pool_indices)], policy.commit(padded, torch.tensor(target_tokens))
+    )
+    policy.report(plan, proposal, acceptance)
+    for pool_index, accept_lengths in zip(pool_indices, acceptance.length.tolist(), strict=True):
+        futures[pool_index] = futures[pool_index][accept_lengths:]
+        if not futures[pool_index]:
+            del futures[pool_index]
     return SimpleNamespace(plan=plan, **proposal._asdict())
 
 
@@ -75,16 +82,18 @@ def serve(policy, prompt, output, **drafter):
 def test_the_history_ends_as_prompt_and_output(seed, chain, row_cap):
     rng, policy = random.Random(seed), new_policy(chain=chain, row_cap=row_cap)
     texts, futures = {}, {}
-    for row in rng.sample(range(4), 3):
+    for pool_index in rng.sample(range(4), 3):
         prompt = rng.choices(range(rng.choice([2, 900])), k=rng.randint(1, 60))
         output = [t if rng.random() < 0.9 else rng.randrange(900) for t in prompt * 2]
-        admit(policy, row, prompt, output)
-        texts[row], futures[row] = prompt + output, output[1:]
+        admit(policy, pool_index, prompt, output)
+        texts[pool_index], futures[pool_index] = prompt + output, output[1:]
         step(policy, futures)
     while futures:
         assert step(policy, futures, rng.randint(0, GAMMA)).plan.tier <= max(row_cap, 3)
-    for row, text in texts.items():
-        assert policy.history.tokens[row, : policy.history.length[row]].tolist() == text
+    for pool_index, text in texts.items():
+        assert (
+            policy.history.tokens[pool_index, : policy.history.length[pool_index]].tolist() == text
+        )
 
 
 def test_padding_changes_nothing():
@@ -92,22 +101,7 @@ def test_padding_changes_nothing():
     edited = [t + 1000 if t % 40 == 25 else t for t in text]
     plain, padded = (serve(new_policy(), text, edited, drafter_knows=3, padding=n) for n in (0, 3))
     for ours, theirs in zip(plain, padded, strict=True):
-        torch.testing.assert_close((ours.chains, ours.slots), (theirs.chains, theirs.slots))
-
-
-def test_a_resting_lookup_leaves_the_block_within_each_requests_limit_width_and_wish():
-    policy, text = new_policy(), list(range(50))
-    for row, limit in enumerate([99, 54, 99, 99]):
-        policy.admit(row, text, torch.tensor(0), limit, Wishes(speculation=row != 3))
-    policy.narrow([2], [5])
-    plan = policy.adopt(policy.plan(range(4), tier=64)._replace(rests=True))
-    block, confidence = torch.arange(100, 107).repeat(4, 1), torch.full((4, GAMMA), 0.9)
-    confidence[0, 6] = torch.nan
-    _, chains, slots = policy.propose(torch.arange(4), block, confidence, None, plan.span)
-    assert slots.granted.tolist() == [6, 2, 4, 0]
-    assert [own[own >= 0].tolist() for own in chains.tokens] == [
-        block[0, :count].tolist() for count in (7, 2, 4, 0)
-    ]
+        torch.testing.assert_close((ours.chains, ours.grants), (theirs.chains, theirs.grants))
 
 
 def test_a_long_copy_takes_few_steps():
@@ -128,7 +122,7 @@ def test_a_graft_crosses_an_edit_and_copies_on_in_one_step():
     text = list(range(600))
     edited = [t + 1000 if t % 50 == 25 else t for t in text]
     proposals = serve(new_policy(), text, edited, drafter_knows=4)
-    assert any(p.chains.graft > 0 and p.slots.granted > 20 for p in proposals)
+    assert any(p.chains.graft > 0 and p.grants.granted > 20 for p in proposals)
     assert len(proposals) < len(serve(new_policy(), text, edited, drafter_knows=0))
 
 
@@ -136,7 +130,7 @@ def test_dear_slots_shorten_the_chains():
     text = list(range(400))
     cheap, dear = (serve(new_policy(curve), text, text) for curve in (CHEAP, DEAR))
     assert max(p.plan.tier for p in dear) < 128 <= max(p.plan.tier for p in cheap)
-    cheap, dear = (serve(new_policy(curve, setting=PAPER), text, text) for curve in (CHEAP, DEAR))
+    cheap, dear = (serve(new_policy(curve, config=PAPER), text, text) for curve in (CHEAP, DEAR))
     assert dear[-1].plan.price > 2 * cheap[-1].plan.price
 
 
@@ -145,7 +139,7 @@ def test_the_budget_goes_to_the_request_that_copies():
     admit(policy, 0, text, novel)
     admit(policy, 3, text, text)
     futures = {0: novel[1:], 3: text[1:]}
-    granted = [step(policy, futures).slots.granted.tolist() for _ in range(6)][-1]
+    granted = [step(policy, futures).grants.granted.tolist() for _ in range(6)][-1]
     assert granted[0] <= 2
     assert granted[1] > 100
 
@@ -186,30 +180,34 @@ def test_a_reset_forgets_all_that_was_learned():
     used.reset()
     assert [field.data_ptr() for field in used.model] == places
     for ours, theirs in zip(first, serve(used, text, edited), strict=True):
-        torch.testing.assert_close((ours.chains, ours.slots), (theirs.chains, theirs.slots))
+        torch.testing.assert_close((ours.chains, ours.grants), (theirs.chains, theirs.grants))
 
 
 def test_an_overconfident_drafter_is_found_out():
     policy, novel = new_policy(), list(range(1000, 1300))
     admit(policy, 1, [1, 2], novel)
-    wrong, sure, rows = torch.full((1, GAMMA), 7), torch.full((1, GAMMA), 0.95), torch.tensor([1])
+    wrong, sure, pool_indices = (
+        torch.full((1, GAMMA), 7),
+        torch.full((1, GAMMA), 0.95),
+        torch.tensor([1]),
+    )
     chances = []
     for token in novel[1:60]:
         plan = policy.plan([1])
-        proposal = policy.propose(rows, wrong, sure, torch.tensor([True]), plan.span)
+        proposal = policy.propose(pool_indices, wrong, sure, torch.tensor([True]), plan.span)
         policy.report(plan, proposal, policy.commit(proposal, torch.full((plan.tier,), token)))
         chances.append(proposal.chains.survival[0, 0].item())
     assert chances[0] == pytest.approx(0.95)
     assert chances[-1] < 0.05
 
 
-@pytest.mark.parametrize(("setting", "longest"), [(PAPER, 15), (DSPARK, GAMMA)])
-def test_the_baselines_neither_graft_nor_learn(setting, longest):
-    text, policy = list(range(600)), new_policy(chain=15, setting=setting)
+@pytest.mark.parametrize(("config", "longest"), [(PAPER, 15), (DSPARK, GAMMA)])
+def test_the_baselines_neither_graft_nor_learn(config, longest):
+    text, policy = list(range(600)), new_policy(chain=15, config=config)
     edited = [t + 1000 if t % 50 == 25 else t for t in text]
     proposals = serve(policy, text, edited, drafter_knows=5)
     assert max((p.chains.tokens >= 0).sum() for p in proposals) == longest
-    assert all(p.slots.granted <= p.chains.graft for p in proposals if p.chains.graft > 0)
+    assert all(p.grants.granted <= p.chains.graft for p in proposals if p.chains.graft > 0)
     assert not policy.model.correction.any()
 
 
@@ -217,5 +215,5 @@ def test_the_baselines_neither_graft_nor_learn(setting, longest):
 def test_an_id_outside_the_vocabulary_is_never_drafted(odd):
     prompt = [*range(50), odd, *range(51, 100)]
     for proposal in serve(new_policy(), prompt, list(range(100))):
-        drafted = proposal.chains.tokens[0, : proposal.slots.granted[0]].numpy()
+        drafted = proposal.chains.tokens[0, : proposal.grants.granted[0]].numpy()
         assert np.isin(drafted, [*range(50), *range(51, 100), VOCAB - 1]).all()

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.policy.config import CONFIGS, DSPARK, HSPARK, PAPER
 from sglang_hspark.policy.policy import Policy
-from sglang_hspark.policy.settings import DSPARK, HSPARK, PAPER, SETTINGS
 from sglang_hspark.replay.files import read_traces
 from sglang_hspark.replay.reliability import Reliability
 from sglang_hspark.replay.replay import Oracle, queue_of
@@ -45,7 +45,7 @@ def test_a_row_is_charged_for_its_own_context_from_the_third_format_on(version, 
     short = trace_of([1] * 10, list(range(10, 19)), skill=1)
     long = replace(trace_of([1] * 1000, [5, 6, 7]), draft_confidence=[[1, 0, 0, 0, 0, 0, 0]] * 3)
     first, *_ = replayed([short, long], 2, DSPARK, replace(flat, per_row_context_token_ms=1))
-    assert first.proposal.slots.granted.tolist() == [7, 1]
+    assert first.proposal.grants.granted.tolist() == [7, 1]
     assert first.ms == pytest.approx(1e6 + seen, abs=1e-6)
 
 
@@ -71,10 +71,10 @@ def test_every_token_is_emitted_once(lengths, batch, gamma):
 
 
 def decisions(step):
-    return step.plan.tier, step.plan.price, step.proposal.chains, step.proposal.slots
+    return step.plan.tier, step.plan.price, step.proposal.chains, step.proposal.grants
 
 
-def with_another_future(kind, setting, cut, longer):
+def with_another_future(kind, config, cut, longer):
     """The steps up to the first that could emit the token at `cut`, with and without a change to
     it and to all after it. Blocks drafted before it stay, as a drafter's cannot depend on it."""
     traces = [edit(0, lines=30), edit(1, lines=30)]
@@ -85,19 +85,19 @@ def with_another_future(kind, setting, cut, longer):
         draft_ids=own.draft_ids[: cut + 1] + other.draft_ids[cut + 1 :],
         draft_confidence=own.draft_confidence[: cut + 1] + other.draft_confidence[cut + 1 :],
     )
-    runs = (replayed([first, traces[1]], 2, setting, kind=kind) for first in (own, other))
+    runs = (replayed([first, traces[1]], 2, config, kind=kind) for first in (own, other))
     done = 1
     for ours, theirs in zip(*runs, strict=False):
         yield decisions(ours), decisions(theirs)
-        if (done := done + ours.gains.length[0]) > cut:
+        if (done := done + ours.acceptance.length[0]) > cut:
             return
     raise AssertionError("the change was never reached")
 
 
-@pytest.mark.parametrize("policy", SETTINGS)
+@pytest.mark.parametrize("policy", CONFIGS)
 @pytest.mark.parametrize(("cut", "longer"), [(40, 0), (131, 300)])
 def test_a_traces_future_changes_no_earlier_decision(policy, cut, longer):
-    for ours, theirs in with_another_future(Policy, SETTINGS[policy], cut, longer):
+    for ours, theirs in with_another_future(Policy, CONFIGS[policy], cut, longer):
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
@@ -114,7 +114,7 @@ def test_the_shipped_traces_replay_no_slower_than_they_did(policy, batch, record
     """Tokens per second on the curve's clock, which no load on this machine can move. A real
     model and drafter wrote these traces. Raise a figure when the policy gains."""
     queue = queue_of(read_traces(SHIPPED_TRACES), batch)
-    assert totals_of(queue, batch, SETTINGS[policy]).tokens_per_second >= 0.99 * recorded
+    assert totals_of(queue, batch, CONFIGS[policy]).tokens_per_second >= 0.99 * recorded
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +123,7 @@ def edits():
 
 
 def test_the_order_of_the_policies_on_edits(edits):
-    dspark, paper, hspark = (totals_of(edits, 3, setting) for setting in (DSPARK, PAPER, HSPARK))
+    dspark, paper, hspark = (totals_of(edits, 3, config) for config in (DSPARK, PAPER, HSPARK))
     oracle = totals_of(edits, 3, kind=Oracle)
     assert 1.2 * dspark.tokens_per_second < paper.tokens_per_second
     assert 1.8 * paper.tokens_per_second < hspark.tokens_per_second < oracle.tokens_per_second
@@ -134,13 +134,13 @@ def test_the_order_of_the_policies_on_edits(edits):
 @pytest.mark.parametrize("idea", ["grafts", "cursor", "learning", "forecast"])
 def test_an_idea_pays_on_edits(edits, idea):
     without = HSPARK._replace(ideas=HSPARK.ideas - {idea})
-    ours, theirs = (totals_of(edits, 1, setting) for setting in (HSPARK, without))
+    ours, theirs = (totals_of(edits, 1, config) for config in (HSPARK, without))
     assert ours.tokens_per_second > 1.01 * theirs.tokens_per_second
 
 
 def test_nothing_is_lost_where_there_is_nothing_to_copy():
     chats = [trace_of([1, 2], list(range(10, 210)), 0.75, seed) for seed in range(16)]
-    ours, dspark = (totals_of(chats, 4, setting) for setting in (HSPARK, DSPARK))
+    ours, dspark = (totals_of(chats, 4, config) for config in (HSPARK, DSPARK))
     assert ours.tokens_per_second >= 0.995 * dspark.tokens_per_second
 
 

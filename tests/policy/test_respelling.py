@@ -8,9 +8,9 @@ import torch
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from sglang_hspark.policy import respelling
+from sglang_hspark.policy.config import PAPER
 from sglang_hspark.policy.policy import Policy, Shape
 from sglang_hspark.policy.respelling import TOKENS_PER_MS, Respeller
-from sglang_hspark.policy.settings import PAPER
 from support.traces import H100, replayed, totals_of, trace_of
 
 FILE = inspect.getsource(difflib.IS_LINE_JUNK) + inspect.getsource(json.load)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sglang_hspark.policy.policy import Shape
 from sglang_hspark.policy.tiers import MOST_ROWS, tiers_up_to
-from sglang_hspark.worker import memory
+from sglang_hspark.target import memory
 
 QWEN3_4B = SimpleNamespace(
     vocab_size=151936,

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from support.answers import ask, assert_same
 from support.live import CHEAP_ROWS, Live, live_tiny, together
 
-# Chains run as far as they can, whatever earlier tests have taught the policy.
+# Chains run as far as they can, whatever the policy has learned from earlier tests.
 FREE_ROWS = {"base_ms": 10, "verify_tokens": [0, 256], "verify_ms": [0, 0.01]}
-LONG = 24  # tokens gained in one step; DSpark alone gains 8 at the most
+LONG = 24  # tokens emitted in one step; DSpark alone gives 8 at the most
 FLAGS = (
     *("--reasoning-parser", "qwen3", "--tool-call-parser", "qwen25"),
     *("--served-model-name", "default", "--sleep-on-idle"),
@@ -49,7 +49,9 @@ def ask_all(live, requests):
 
 def assert_long_chains(steps):
     """Also, that no step wrote outside a request's own KV slots."""
-    assert max(gained for step in steps for gained in step["gained"]) >= LONG
+    assert (
+        max(accept_lengths for step in steps for accept_lengths in step["accept_lengths"]) >= LONG
+    )
     for step in steps:
         for reach, held in zip(step["reach"], step["held"], strict=True):
             assert reach <= held <= step["row"]
@@ -57,5 +59,7 @@ def assert_long_chains(steps):
 
 def spans(steps, rid):
     """The range of output positions that each step gave the request. Its prefill gave the first."""
-    gains = [step["gained"][step["rids"].index(rid)] for step in steps if rid in step["rids"]]
-    return list(pairwise(accumulate(gains, initial=1)))
+    lengths = [
+        step["accept_lengths"][step["rids"].index(rid)] for step in steps if rid in step["rids"]
+    ]
+    return list(pairwise(accumulate(lengths, initial=1)))

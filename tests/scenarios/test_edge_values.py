@@ -106,7 +106,7 @@ def test_a_request_that_rules_out_every_token_is_aborted_alone(pair, regex):
 def steps_of(pair, request):
     with pair.hybrid.steps() as steps:
         assert send(pair.hybrid, request).status_code == 200
-    return [gained for step in steps for gained in step["gained"]]
+    return [accept_lengths for step in steps for accept_lengths in step["accept_lengths"]]
 
 
 @pytest.mark.parametrize("stream", [False, True])

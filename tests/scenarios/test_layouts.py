@@ -18,7 +18,7 @@ SIZES = 1, 2, 4
 def by_process(steps):
     own = defaultdict(list)
     for step in steps:
-        own[step["process"]].append((step["rids"], step["rows"], step["gained"]))
+        own[step["process"]].append((step["rids"], step["rows"], step["accept_lengths"]))
     return list(own.values())
 
 
@@ -38,7 +38,9 @@ def test_two_ranks_agree_though_one_is_slow(launch):
 def test_two_replicas_share_the_traffic(launch):
     _, steps = launch("--dp-size", 2).same(*greedy_requests(24))
     first, second = by_process(steps)
-    assert min(max(max(gained) for *_, gained in own) for own in (first, second)) > 24
+    assert (
+        min(max(max(accept_lengths) for *_, accept_lengths in own) for own in (first, second)) > 24
+    )
 
 
 def test_a_batch_grows_and_shrinks_across_graph_sizes(launch):

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import interpreter_builder
 
 from hspark_kernels import lookup
+from hspark_patches.cpu.recording import strided_tensors
 from scenarios.pair import spans
-from sglang_hspark.cli.server import ServerError
-from sglang_hspark.cpu.recording import strided_tensors
+from sglang_hspark.server import ServerError
 from support.answers import ask, generate
 from support.copier import prompt_for
 from support.kernels import history_of

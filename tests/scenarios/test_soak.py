@@ -47,7 +47,7 @@ def in_waves(live, scenes):
             yield from pool.map(lambda own: play(live, *own), scenes[first : first + WAVE])
 
 
-def judge(request, abort, got, wanted):
+def compare(request, abort, got, wanted):
     """Returns what the request adds to the tally."""
     if abort is not None:
         assert got.exact["tokens"] == wanted.exact["tokens"][: len(got.exact["tokens"])]
@@ -55,13 +55,13 @@ def judge(request, abort, got, wanted):
         assert_same(got, wanted)
     elif "finish" in got.exact:
         assert got.exact["finish"]["type"] in ("stop", "length")
-    usage, gains = got.exact["usage"], got.info.get("spec_correct_drafts_histogram", [])
+    usage, lengths = got.exact["usage"], got.info.get("spec_correct_drafts_histogram", [])
     return {
         "tokens": usage.get("completion") or usage["completion_tokens"],
         "compared with plain decoding": wanted is not None,
         "aborted": abort is True and got.exact["finish"]["type"] == "abort",
         "hung up on": abort is False and got.exact["finish"] is None,
-        f"/generate steps that gained {LONG} or more": sum(gains[LONG - 1 :]),
+        f"/generate steps that emitted {LONG} or more": sum(lengths[LONG - 1 :]),
         "/generate retractions": got.info.get("num_retractions", 0),
     }
 
@@ -73,7 +73,7 @@ def run_half(plain, hybrid, seeds):
         wanted = theirs.map(lambda own: ask(plain, own[0]) if is_greedy(own[0]) else None, scenes)
         for seed, own, *both in zip(seeds, scenes, answers, wanted, strict=True):
             try:
-                tally.update(judge(*own, *both))
+                tally.update(compare(*own, *both))
             except AssertionError as error:
                 raise AssertionError(f"request {seed} differs: {own}") from error
     assert_every_slot_is_back(hybrid)

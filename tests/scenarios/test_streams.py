@@ -86,7 +86,7 @@ def test_the_other_apis_assemble_the_same_calls(pair, path):
     assert got == wanted
     assert [item[1] for item in got if item[1]] == ["get", "put"]
     assert_long_chains(steps)
-    assert max(max(step["gained"]) for step in steps) > len(CALLS)
+    assert max(max(step["accept_lengths"]) for step in steps) > len(CALLS)
 
 
 @pytest.mark.parametrize("stream", [False, True])

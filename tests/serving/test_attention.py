@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-import sglang_hspark.cpu.attention  # noqa: F401
+import hspark_patches.cpu.attention  # noqa: F401
 
 
 @pytest.mark.parametrize(("window", "chunk"), [(-1, 0), (0, 0), (3, 0), (-1, 4)])

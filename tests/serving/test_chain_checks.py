@@ -14,9 +14,9 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
-from hspark_patches import stops
-from sglang_hspark.drafters import SMALL_MODEL
-from sglang_hspark.worker.grammar import fill_masks
+from hspark_patches.fixes import stops
+from sglang_hspark.drafters.known import SMALL_MODEL
+from sglang_hspark.worker.features.grammar import fill_masks
 
 WORDS = ["a", " b", "ab", "\n", " 12", "$", ".", "é", "🙂", " stop"] * 9 + ["<|im_end|>"]
 REGEXES = [r"ab$", r"^ b", r"\b12\b\$", r"b[$^]a", r"a\W\Z", r"a(?= b)", r"(?<!a)b\n", r"é.*\.\n"]

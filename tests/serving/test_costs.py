@@ -102,12 +102,14 @@ def assert_penalised(reference, replies):
         assert penalised.argmax(-1).tolist() == reply["output_ids"]
 
 
-def test_resting_steps_are_exact_and_the_drafter_catches_up(tiny, tmp_path, reference):
+def test_steps_with_no_draft_are_exact_and_keep_the_draft_kv(tiny, tmp_path, reference):
     dear = {"verify_ms": [0, 2560], "draft_requests": [1, 2], "draft_ms": [500, 500]}
-    with live_tiny(tmp_path, tiny, curve=CHEAP_ROWS | dear | {"lookup_ms": 9}) as server:
+    with live_tiny(tmp_path, tiny, curve=CHEAP_ROWS | dear) as server:
         with server.steps() as steps:
             replies = server.generate([[40], [41], [42]], 60, frequency_penalty=2)
-        assert sum(step["offered"] == [-1] for step in steps) > 30
+        assert {reply["meta_info"]["hspark"]["drafted"]["dspark"] for reply in replies} <= {
+            *range(30)
+        }
         assert not any(step["host_reads"] for step in steps)
         assert_penalised(reference, replies)
 
@@ -124,20 +126,6 @@ def test_resting_steps_are_exact_and_the_drafter_catches_up(tiny, tmp_path, refe
             server.server.http.post(server.server.url + "/flush_cache?timeout=30")
             seen += json.loads((tmp_path / "sure").read_text().splitlines()[-1])
     assert seen[0] == pytest.approx(seen[1], abs=1e-5)
-
-
-def test_blocks_are_exact_while_the_lookup_rests(tiny, tmp_path, reference, prompts):
-    """By this curve a lookup is so dear, and a draft so cheap, that new text has only blocks."""
-    curve = CHEAP_ROWS | {"draft_requests": [1, 2], "draft_ms": [0, 0], "lookup_ms": 9.9}
-    with live_tiny(tmp_path, tiny, curve=curve) as server, server.steps() as steps:
-        server.assert_exact(reference, prompts, 150, alone=True)
-        replies = server.generate([[40], [41], [42]], 60, frequency_penalty=2)
-        sampled = server.generate([[40], [41]], 60, temperature=1, ignore_eos=True)
-    rested = [step for step in steps if step["rests"] and max(step["rows"]) > 1]
-    assert {len(step["rows"]) for step in rested} >= {2, 3}
-    assert not any(step["host_reads"] for step in steps)
-    assert [len(reply["output_ids"]) for reply in sampled] == [60, 60]
-    assert_penalised(reference, replies)
 
 
 def test_an_moe_gets_an_expert_term_with_no_flag(tiny, tmp_path, prompts):

@@ -1,4 +1,4 @@
-"""Request fields of our own, and those of SGLang's that need more than a verdict a row."""
+"""Request fields of our own, and those of SGLang's that need more than a target token a row."""
 
 import asyncio
 import random
@@ -12,9 +12,9 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from sglang.srt.sampling.custom_logit_processor import DeepseekOCRNoRepeatNGramLogitProcessor
 
-from hspark_patches import requests
-from sglang_hspark.cli.server import ServerError
-from sglang_hspark.wishes import LONGEST_PREDICTION
+from hspark_patches.integration import requests
+from sglang_hspark.request_options import LONGEST_PREDICTION
+from sglang_hspark.server import ServerError
 from support.live import CHEAP_ROWS, live_tiny, together
 
 TOKENS = 200
@@ -39,15 +39,15 @@ def client(server):
     return openai.OpenAI(base_url=server.server.url + "/v1", api_key="none")
 
 
-def wish(server, ids, sampling=None, **custom):
+def steered(server, ids, sampling=None, **custom):
     return server.generate(ids, TOKENS, custom_params=custom, **sampling or {})
 
 
 def test_a_request_may_turn_off_copying_or_all_speculation(server, reference, ids):
-    wishes = [{}, {"hspark_copy": False}, {"hspark_speculation": False}]
-    replies = together(lambda custom: wish(server, ids, **custom), wishes)
-    replies += [wish(server, ids, **custom) for custom in wishes[::-1]]  # alone, in used rows
-    for reply, custom in zip(replies, wishes + wishes[::-1], strict=True):
+    options = [{}, {"hspark_copy": False}, {"hspark_speculation": False}]
+    replies = together(lambda custom: steered(server, ids, **custom), options)
+    replies += [steered(server, ids, **custom) for custom in options[::-1]]  # alone, in used rows
+    for reply, custom in zip(replies, options + options[::-1], strict=True):
         assert reply["output_ids"] == reference.generate(tuple(ids), TOKENS)
         verified = reply["meta_info"]["hspark"]["verified"]
         assert (verified["copy"] > 0) == (not custom)
@@ -64,11 +64,11 @@ def edited(tokens, seed=0):
 
 
 def test_a_prediction_is_copied_from_and_changes_nothing(server):
-    plain = wish(server, [40, 41], NOVEL)
+    plain = steered(server, [40, 41], NOVEL)
     output, steps = plain["output_ids"], {}
     predictions = {"right": output, "edited": edited(output), "wrong": output[::-1]}
     for name, prediction in predictions.items():
-        reply = wish(server, [40, 41], NOVEL, prediction=prediction)
+        reply = steered(server, [40, 41], NOVEL, prediction=prediction)
         info = reply["meta_info"]
         assert reply["output_ids"] == output
         accepted, rejected = info["accepted_prediction_tokens"], info["rejected_prediction_tokens"]
@@ -77,7 +77,7 @@ def test_a_prediction_is_copied_from_and_changes_nothing(server):
         steps[name] = info["spec_verify_ct"]
     assert steps["right"] < steps["edited"] < TOKENS / 10 < plain["meta_info"]["spec_verify_ct"] / 4
     # The row's next owner gets none of it.
-    assert wish(server, [40, 41], NOVEL)["meta_info"]["spec_verify_ct"] > TOKENS / 4
+    assert steered(server, [40, 41], NOVEL)["meta_info"]["spec_verify_ct"] > TOKENS / 4
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -136,7 +136,7 @@ def test_a_custom_processor_sees_every_token_so_far(server, reference, ids):
     with server.steps() as steps:
         processed, other = together(lambda own: server.generate(ids, 100, **own), options)
     assert other["output_ids"] == reference.generate(tuple(ids), 100)
-    assert max(max(step["gained"]) for step in steps) > 8
+    assert max(max(step["accept_lengths"]) for step in steps) > 8
     output, logprobs = processed["output_ids"], processed["meta_info"]["output_token_logprobs"]
     assert output != other["output_ids"]
     for at, logits in enumerate(reference.logits(ids, output)):
@@ -187,7 +187,7 @@ def test_the_counts_agree_wherever_they_are_reported(server, reference, ids):
     )
 
     verified = sum(step["rows"][0] - 1 for step in steps)
-    assert 1 + sum(step["gained"][0] for step in steps) > tokens
+    assert 1 + sum(step["accept_lengths"][0] for step in steps) > tokens
     assert sum(counts["verified"].values()) == info["spec_num_proposed_drafts"] == verified
     assert sum(counts["chains"].values()) == len(steps)
     assert info["spec_accept_rate"] == (tokens - info["hspark_sources"]["target"]) / verified
@@ -206,7 +206,7 @@ def test_the_counts_agree_wherever_they_are_reported(server, reference, ids):
     rates = re.findall(r"accept len: ([\d.]+), accept rate: ([\d.]+)", lines)
     assert sum(float(length) for length, _ in rates) == tokens - 1
     for (_, rate), step in zip(rates[:-1], steps, strict=False):
-        wanted = (step["gained"][0] - 1) / max(step["rows"][0] - 1, 1)
+        wanted = (step["accept_lengths"][0] - 1) / max(step["rows"][0] - 1, 1)
         assert float(rate) == pytest.approx(wanted, abs=0.006)
 
 

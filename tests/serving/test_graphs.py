@@ -3,7 +3,7 @@
 import pytest
 import requests
 
-from sglang_hspark.cli.server import ServerError
+from sglang_hspark.server import ServerError
 from support.live import CHEAP_ROWS, FEW_GRAPHS, FEW_TIERS, GRAPHS_A_STEP, live_tiny
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,7 @@ def test_graphs_choose_and_accept_as_eager_steps_do(tiny, tmp_path, reference, p
         with server as server, server.steps() as steps:
             server.server.post("/generate", input_ids=batch, sampling_params=sampling)
         assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP * graphs}
-        seen.append([(step["rows"], step["gained"]) for step in steps])
+        seen.append([(step["rows"], step["accept_lengths"]) for step in steps])
     assert seen[0] == seen[1]
     assert {len(rows) for rows, _ in seen[0]} >= {1, 3, 5}
 

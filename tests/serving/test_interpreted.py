@@ -15,6 +15,6 @@ def test_the_kernels_serve_exactly(tiny, tmp_path, reference, prompts):
             output = server.generate(ids, 40, temperature=1e-4)["output_ids"]
     assert output == reference.generate(tuple(ids), 40)
     assert all(set(step["kernels"]) >= OURS for step in greedy)
-    assert "_draw" in sampled[-1]["kernels"]
-    assert max(max(step["gained"]) for step in greedy) > 8
+    assert "_rejection_sample" in sampled[-1]["kernels"]
+    assert max(max(step["accept_lengths"]) for step in greedy) > 8
     assert max(len(step["rows"]) for step in greedy) > 1

@@ -16,8 +16,9 @@ def test_the_lookup_serves_it_exactly(tiny, tmp_path, reference, prompts, graphs
             server.assert_exact(reference, prompts, 150)
             replies = assert_sampled_from_target(server, reference, prompts[3:], {"temperature": 1})
         assert server.server.http.get(server.server.url + "/server_info").ok
-    assert max(max(step["gained"]) for step in steps) > 16
+    assert max(max(step["accept_lengths"]) for step in steps) > 16
     assert {step["graphs"] for step in steps} == {(GRAPHS_A_STEP - 1) * graphs}
     assert [read for step in steps for read in step["host_reads"]] == []
     assert {reply["meta_info"]["hspark_sources"]["dspark"] for reply in replies} == {0}
+    assert steps[-1]["modules"] == []
     assert "no drafter, so the lookup alone" in (tmp_path / "server.log").read_text()

@@ -21,9 +21,9 @@ from sglang.srt.parser.beam import BEAM_RESPONSE_TEMPLATE
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from transformers import AutoTokenizer
 
-from hspark_patches import parsers, splitting
-from hspark_patches.token_texts import split_by_token
-from sglang_hspark.drafters import SMALL_MODEL
+from hspark_patches.fixes.parsers import splitting, streams
+from hspark_patches.fixes.token_texts import split_by_token
+from sglang_hspark.drafters.known import SMALL_MODEL
 from support.formats import CALLS, FUNCTIONS, REQUIRED, THINK, THOUGHTS
 
 PROSE = ["It is", " so", ".", "\n", "\n\n", "  ", " Zürich", " 中文", "🙂", " one, two; three"]
@@ -112,7 +112,7 @@ class Endpoints(serving_responses.OpenAIServingResponses):
             state |= {"finish_reason_type": reason and reason["type"], "content": chunk}
             state |= {"choice_logprobs": {"content": chunk["new"]} if request.logprobs else None}
             events = (
-                parsers._chat_events(original, self, **state)
+                streams._chat_events(original, self, **state)
                 if patched
                 else original(self, **state)
             )
@@ -150,7 +150,7 @@ class Endpoints(serving_responses.OpenAIServingResponses):
         given = self, request, {}, generate(), "default", None, SimpleNamespace()
         forced = {"require_reasoning": self._get_reasoning_from_request(request)}
         events = (
-            parsers._response_events(original, *given, **forced)
+            streams._response_events(original, *given, **forced)
             if patched
             else original(*given, **forced)
         )
@@ -170,11 +170,11 @@ def chunks_of(ids, texts, cuts, incremental, reason):
 
 def set_up(patch, incremental, patched):
     serving = SimpleNamespace(incremental_streaming_output=incremental)
-    for module in (parsers, serving_chat, serving_responses):
+    for module in (streams, serving_chat, serving_responses):
         patch.setattr(module, "get_serving", lambda: serving)
     for name in ("glm", "glm47") if patched else ():
         kind = FunctionCallParser.ToolCallParserEnum[name]
-        wrapped = partial(parsers._glm_value, kind._process_xml_to_json_streaming)
+        wrapped = partial(streams._glm_value, kind._process_xml_to_json_streaming)
         patch.setattr(kind, "_process_xml_to_json_streaming", partialmethod(wrapped))
 
 

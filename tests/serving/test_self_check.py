@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from sglang_hspark.cli.server import ServerError
+from sglang_hspark.server import ServerError
 from support.live import CHEAP_ROWS, FEW_GRAPHS, live, live_tiny
 
 PASSED = "the self-check passed in"
@@ -16,7 +16,7 @@ CAUSES = {
     "slots_run_on_past_a_page": r"the KV slot of row \d+ is \d+, not [1-9]",
     "padding_writes_to_a_real_slot": r"the KV slot of row \d+ is \d+, not 0",
     "rejected_row_is_committed": "the next position of request",
-    "verdicts_are_of_other_rows": "did not get its likeliest token",
+    "target_tokens_are_of_other_rows": "did not get its likeliest token",
     "lost_mask": "sees later tokens",
     "mask_is_one_too_long": "sees later tokens",
     "lost_window": "layer 0.*before its sliding window",

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from sglang_hspark.cli import demo_tasks
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.policy import relay
 from support.examples import EXAMPLES, served_by
 from support.live import WAYS_IN, Reference

@@ -26,7 +26,7 @@ def ids(reference, prompts):
 def test_the_output_is_that_of_transformers(server, reference, prompts, path, stream, alone):
     with server.steps() as steps:
         server.assert_exact(reference, prompts, 150, path, stream, alone)
-    assert max(max(step["gained"]) for step in steps) > 16
+    assert max(max(step["accept_lengths"]) for step in steps) > 16
     assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP * server.graphs}
     assert alone or any(len(set(step["rows"])) > 1 for step in steps)
 

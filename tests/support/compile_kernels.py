@@ -18,12 +18,12 @@ from hspark_kernels.accept import accept_triton
 from hspark_kernels.allocate import allocate_triton
 from hspark_kernels.choose import choose_triton
 from hspark_kernels.common import History
-from hspark_kernels.draw import COINS, draw_triton
 from hspark_kernels.learn import learn_triton
 from hspark_kernels.lookup import Search, lookup_triton
 from hspark_kernels.model import TERMS, Model
-from hspark_kernels.pack import Extents, Places, Rows, pack_triton
+from hspark_kernels.pack import BatchPositions, QueryOffsets, Rows, pack_triton
 from hspark_kernels.price import price_triton
+from hspark_kernels.sample import COINS, rejection_sample_triton
 from hspark_kernels.schedule import Tiling, WorkList, schedule_triton
 
 BATCH, GAMMA, CHAIN, TIER, VOCAB, CONTEXT = 4, int(sys.argv[2]), 255, 64, 151936, 40960
@@ -52,20 +52,31 @@ triton.runtime.driver.set_active(
 
 history = History.empty(8, 65536, CONTEXT, torch.device("cpu"))
 model = Model.unlearned(torch.zeros(len(TERMS)))
-rows, greedy = torch.arange(BATCH), torch.ones(BATCH).bool()
+pool_indices, greedy = torch.arange(BATCH), torch.ones(BATCH).bool()
 candidates = lookup_triton(
-    history, rows, torch.zeros(BATCH, GAMMA).long(), CHAIN, CONTEXT, Search()
+    history, pool_indices, torch.zeros(BATCH, GAMMA).long(), CHAIN, CONTEXT, Search()
 )
 prices = price_triton(candidates, torch.empty(BATCH, GAMMA), greedy, model, True)
-chains = choose_triton(candidates, prices, greedy, history.length, rows, torch.empty(6 + 2 * CHAIN))
-slots = allocate_triton(chains.bid, torch.empty(2))
+chains = choose_triton(
+    candidates, prices, greedy, history.length, pool_indices, torch.empty(6 + 2 * CHAIN)
+)
+grants = allocate_triton(chains.bid, torch.empty(2))
 target, drafter = torch.empty(TIER, VOCAB).bfloat16(), torch.empty(BATCH, GAMMA, VOCAB).bfloat16()
 packed = Rows(*torch.empty(len(Rows._fields), TIER).long())
-extents = Extents(torch.empty(BATCH).int(), torch.empty(BATCH + 1).int())
-places = Places(torch.empty(8, CONTEXT).int(), rows, rows, rows)
-pack_triton(packed, extents, places, chains.tokens, chains.graft, slots)
-schedule_triton(WorkList.empty(192, TIER, 256), rows, extents.length, Tiling(4, 128, 33, -1))
-verdicts = draw_triton(target, drafter, torch.empty(BATCH), packed, torch.empty(TIER, COINS.value))
-learn_triton(model, chains, slots.granted, accept_triton(history, rows, chains, slots, verdicts))
+query_offsets = QueryOffsets(torch.empty(BATCH).int(), torch.empty(BATCH + 1).int())
+positions = BatchPositions(torch.empty(8, CONTEXT).int(), pool_indices, pool_indices, pool_indices)
+pack_triton(packed, query_offsets, positions, chains.tokens, chains.graft, grants)
+schedule_triton(
+    WorkList.empty(192, TIER, 256), pool_indices, query_offsets.length, Tiling(4, 128, 33, -1)
+)
+target_tokens = rejection_sample_triton(
+    target, drafter, torch.empty(BATCH), packed, torch.empty(TIER, COINS.value)
+)
+learn_triton(
+    model,
+    chains,
+    grants.granted,
+    accept_triton(history, pool_indices, chains, grants, target_tokens),
+)
 allocate_triton(torch.empty(128, CHAIN), torch.empty(2))
 print(json.dumps(built))

@@ -5,7 +5,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from sglang_hspark.cli.server import serve
+from sglang_hspark.server import serve
 from support.live import DTYPE, Live, clean_env
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -3,8 +3,8 @@
 import torch
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-STEP = "sglang_hspark.worker.worker.HybridSparkWorker.step"
-SELECT = "sglang_hspark.worker.stages.Stages.select"
+STEP = "sglang_hspark.worker.step.Decoder.step"
+SELECT = "sglang_hspark.stages.eager.EagerStages.select"
 
 
 def baked_value():
@@ -12,22 +12,22 @@ def baked_value():
     length = [1]
 
     @plugin_hook(STEP, HookType.BEFORE)
-    def note(worker, plan, batch, *args):
+    def note(decoder, plan, batch, *args):
         length[0] = int(batch.seq_lens[0])
 
     @plugin_hook(SELECT, HookType.AROUND)
-    def use(original, stages, places, *args):
-        before = torch.full_like(places.before, length[0])
-        return original(stages, places._replace(before=before), *args)
+    def use(original, stages, positions, *args):
+        before = torch.full_like(positions.before, length[0])
+        return original(stages, positions._replace(before=before), *args)
 
 
 def reallocated_buffer():
     @plugin_hook(STEP, HookType.BEFORE)
-    def move(worker, *args):
-        worker.stages.verdicts = worker.stages.verdicts.clone()
+    def move(decoder, *args):
+        decoder.buffers.target_tokens = decoder.buffers.target_tokens.clone()
 
 
 def host_read():
     @plugin_hook(SELECT, HookType.BEFORE)
-    def read(stages, places, *args):
-        places.before.max().item()
+    def read(stages, positions, *args):
+        positions.before.max().item()

@@ -10,8 +10,8 @@ import traceback
 import weakref
 from contextlib import contextmanager
 
-from sglang_hspark.cpu import recording
-from sglang_hspark.cpu.recording import DeviceWatch, strided_tensors
+from hspark_patches.cpu import recording
+from hspark_patches.cpu.recording import DeviceWatch, strided_tensors
 
 
 class HostReads(DeviceWatch):

@@ -10,14 +10,15 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sglang_hspark.cli.server import serve
+from sglang_hspark.server import serve
+from support.forked import Forked
 
 DTYPE = "float16" if torch.cuda.is_available() else "float32"
 # Rows cost next to nothing, so chains are long whatever the machine.
 CHEAP_ROWS = {"base_ms": 10, "verify_tokens": [0, 256], "verify_ms": [0, 2]}
 FEW_TIERS = "--max-running-requests", 6, "--speculative-hspark-max-chain", 31
 FEW_GRAPHS = *FEW_TIERS, "--cuda-graph-bs-decode", 1, 2, 6  # recording takes a second a tier
-GRAPHS_A_STEP = 5  # draft, select, verify, judge, commit
+GRAPHS_A_STEP = 5  # draft, select, verify, sample, commit
 WAYS_IN = [(path, stream) for path in ("generate", "chat") for stream in (False, True)]
 
 
@@ -82,6 +83,8 @@ def live(folder, model, *flags, curve=None, watched=True, graphs=False, **env):
         flags += ["--speculative-hspark-cost-curve", folder / "curve.json"]
     options = {"launcher": [Path(__file__).with_name("watched_server.py")]} if watched else {}
     env = {"HSPARK_CACHE_DIR": str(folder)} | env
+    if watched and not torch.cuda.device_count() and "TRITON_INTERPRET" not in env:
+        options["popen"] = Forked
     env = clean_env(WATCH=str(folder), HSPARK_CPU_GRAPHS=str(int(graphs)), **env)
     with serve(list(map(str, flags)), folder / "server.log", env=env, **options) as server:
         yield Live(server, folder, graphs)

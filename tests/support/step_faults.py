@@ -9,10 +9,10 @@ from unittest.mock import patch
 import torch
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-CHECK = "sglang_hspark.self_check.start_up.SelfCheck"
-ATTENTION = "sglang_hspark.cpu.attention"
-VERIFY = "sglang_hspark.worker.verify.Verifier.run"
-STAGES = "sglang_hspark.worker.stages.Stages"
+CHECK = "sglang_hspark.worker.self_check.start_up.SelfCheck"
+ATTENTION = "hspark_patches.cpu.attention"
+VERIFY = "sglang_hspark.target.packed.PackedTarget.verify"
+STAGES = "sglang_hspark.stages.eager.EagerStages"
 WRITE = "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool.set_kv_buffer"
 WINDOW, CHUNK = 50, 96
 FAULTS = {}
@@ -35,23 +35,23 @@ def planted(name):
 
 
 @fault(VERIFY)
-def wrong_position(run, verifier, batch, rows, *args, **kwargs):
+def wrong_position(run, target, batch, rows, *args, **kwargs):
     """Only at the far end of the longest chain."""
-    rows = rows._replace(position=rows.position - (rows.offset == verifier.width - 1).long())
-    return run(verifier, batch, rows, *args, **kwargs)
+    rows = rows._replace(position=rows.position - (rows.offset == target.width - 1).long())
+    return run(target, batch, rows, *args, **kwargs)
 
 
 @fault(VERIFY)
-def slots_run_on_past_a_page(run, verifier, batch, rows, *args, **kwargs):
+def slots_run_on_past_a_page(run, target, batch, rows, *args, **kwargs):
     anchors = rows.slot[torch.arange(len(rows.slot)) - rows.offset]
-    slots = (anchors + rows.offset).clamp(max=verifier.model_runner.token_to_kv_pool.size)
-    return run(verifier, batch, rows._replace(slot=slots), *args, **kwargs)
+    slots = (anchors + rows.offset).clamp(max=target.runner.token_to_kv_pool.size)
+    return run(target, batch, rows._replace(slot=slots), *args, **kwargs)
 
 
 @fault(f"{STAGES}.select")
 def padding_writes_to_a_real_slot(select, stages, *args):
     selection = select(stages, *args)
-    slots = stages.rows(args[-1]).slot
+    slots = stages.buffers.rows(args[-1]).slot
     slots.copy_(slots.where(slots > 0, slots[0]))
     return selection
 
@@ -59,13 +59,15 @@ def padding_writes_to_a_real_slot(select, stages, *args):
 @fault(f"{STAGES}.commit")
 def rejected_row_is_committed(commit, stages, selection):
     outcome = commit(stages, selection)
-    partly = (outcome.gains.length > 1) & (outcome.gains.length <= selection.proposal.slots.granted)
+    partly = (outcome.acceptance.length > 1) & (
+        outcome.acceptance.length <= selection.proposal.grants.granted
+    )
     return outcome._replace(after=outcome.after + partly)
 
 
-@fault(f"{STAGES}.judge")
-def verdicts_are_of_other_rows(judge, stages, logits, *args):
-    judge(stages, logits.roll(1, 0), *args)
+@fault(f"{STAGES}.sample")
+def target_tokens_are_of_other_rows(sample, stages, logits, *args):
+    sample(stages, logits.roll(1, 0), *args)
 
 
 @fault(f"{ATTENTION}._masks")
@@ -140,7 +142,7 @@ def each_fault():
 
     @plugin_hook(f"{CHECK}._check_steps", HookType.AROUND)
     def try_each(check, *args):
-        from sglang_hspark.self_check.trial import StepFault
+        from sglang_hspark.worker.self_check.trial import StepFault
 
         said = dict.fromkeys(FAULTS)
         for name in FAULTS:
@@ -174,8 +176,8 @@ def gpu_rounding():
         return output * (1 + (torch.rand_like(output) < 0.001) / 64)
 
     @plugin_hook(f"{CHECK}.__init__", HookType.BEFORE)
-    def add_noise(check, worker, *args):
-        for name, layer in worker.model_runner.model.named_modules():
+    def add_noise(check, decoder, *args):
+        for name, layer in decoder.target.runner.model.named_modules():
             if name.endswith("_proj"):
                 layer.register_forward_pre_hook(to_fp8)
             elif name.endswith("mlp"):

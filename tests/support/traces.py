@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.policy.config import HSPARK
 from sglang_hspark.policy.policy import Policy
-from sglang_hspark.policy.settings import HSPARK
 from sglang_hspark.replay.files import Trace
 from sglang_hspark.replay.replay import Totals, shape_for, steps
 
@@ -58,10 +58,10 @@ def edit(seed, lines=60, skill=0.8):
     return trace_of(prompt, output, skill, seed)
 
 
-def replayed(traces, batch=1, setting=HSPARK, curve=H100, kind=Policy, **options):
-    shape = shape_for(traces, batch, setting.chain)
+def replayed(traces, batch=1, config=HSPARK, curve=H100, kind=Policy, **options):
+    shape = shape_for(traces, batch, config.chain)
     with torch.inference_mode():
-        return list(steps(kind(shape, curve, torch.device("cpu"), setting, **options), traces))
+        return list(steps(kind(shape, curve, torch.device("cpu"), config, **options), traces))
 
 
 def totals_of(*args, **options):

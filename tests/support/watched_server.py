@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -23,6 +24,11 @@ from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 WATCH = Path(os.environ["WATCH"])
 ALLOCATORS = "sglang.srt.mem_cache.allocator"
+DSPARKS = [  # SGLang itself imports every model's file, and with it DSpark's config
+    "sglang_hspark.drafters.dspark",
+    "hspark_patches.integration.drafters.dspark",
+    *(f"sglang.srt.speculative.dspark_components.dspark_{name}" for name in ("worker_v2", "draft")),
+]
 reads, launched, replayed, offered = HostReads(), [], [], []
 
 
@@ -37,13 +43,13 @@ def watch_on_cpu(run, batch):
         "host_reads": found,
         "kernels": launched,
         "graphs": len(replayed),
-        "rests": result.logits_output.auxiliary_device_output.plan.rests,
         "rows": result.cap_lens.tolist(),
-        "gained": result.accept_lens.tolist(),
+        "accept_lengths": result.accept_lens.tolist(),
         "process": os.getpid(),
+        "modules": [name for name in DSPARKS if name in sys.modules],
         "rids": [req.rid for req in batch.reqs],
         "offered": sorted({token for chains in offered for token in chains.unique().tolist()}),
-        # For each request: the KV slots that the step wrote up to, those it holds, and its row's.
+        # For each request: the KV slots that the step wrote up to, those it holds, and the most.
         "reach": (result.new_seq_lens - result.accept_lens + result.cap_lens).tolist(),
         "held": [req.kv.kv_allocated_len for req in batch.reqs],
         "row": batch.req_to_token_pool.req_to_token.shape[1],
@@ -59,10 +65,10 @@ def watch_on_gpu(run, batch):
     return result, {"host_reads": [], "graphs": len(replayed)}
 
 
-@plugin_hook("sglang_hspark.worker.worker.HybridSparkWorker._forward_decode", HookType.AROUND)
+@plugin_hook("sglang_hspark.worker.worker.HybridSparkWorker._decode", HookType.AROUND)
 def record_step(original, worker, batch, *args):
     synced = batch.seq_lens_cpu is not None
-    watch = watch_on_cpu if worker.device == "cpu" else watch_on_gpu
+    watch = watch_on_cpu if worker.decoder.device.type == "cpu" else watch_on_gpu
     result, step = watch(lambda: original(worker, batch, *args), batch)
     step["host_reads"] += ["seq_lens_cpu"] * synced
     with (WATCH / "steps.jsonl").open("ab", buffering=0) as file:
@@ -71,7 +77,7 @@ def record_step(original, worker, batch, *args):
 
 
 @plugin_hook("sglang_hspark.policy.policy.Policy.propose", HookType.BEFORE)
-def plant(policy, rows, block, confidence, greedy, span):
+def plant(policy, pool_indices, block, confidence, greedy, span):
     if (WATCH / "plant").exists():
         eval((WATCH / "plant").read_text())
 
@@ -82,7 +88,7 @@ def note_chains(policy, plan, proposal, *args):
 
 
 @plugin_hook("torch.cuda.CUDAGraph.replay", HookType.BEFORE)
-@plugin_hook("sglang_hspark.cpu.recording.Recording.replay", HookType.BEFORE)
+@plugin_hook("hspark_patches.cpu.recording.Recording.replay", HookType.BEFORE)
 def count_replay(graph):
     replayed.append(graph)
 
@@ -104,10 +110,10 @@ if fault := os.environ.get("FAULT"):
 if os.environ.get("WHOLE_CHAINS") == "1":
 
     @plugin_hook("sglang_hspark.policy.policy.Policy.plan", HookType.AROUND)
-    def plan_the_widest_tier(original, policy, rows, tier=None):
+    def plan_the_widest_tier(original, policy, pool_indices, tier=None):
         """A forecast tier cuts chains by which requests happened to arrive together."""
-        widest = min(len(rows) * (policy.shape.chain + 1), policy.shape.row_cap)
-        return original(policy, rows, tier or widest)
+        widest = min(len(pool_indices) * (policy.shape.chain + 1), policy.shape.row_cap)
+        return original(policy, pool_indices, tier or widest)
 
 
 if os.environ.get("POISON") == "1":
@@ -130,6 +136,6 @@ if triton.knobs.runtime.interpret:
 if __name__ == "__main__":
     # Forked children need not import SGLang again, which is most of a launch. CUDA forbids it.
     if not torch.cuda.device_count():
-        multiprocessing.set_start_method("fork")
+        multiprocessing.set_start_method("fork", force=True)
         multiprocessing.set_start_method = lambda *args, **kwargs: None
     runpy.run_module("sglang.launch_server", run_name="__main__")

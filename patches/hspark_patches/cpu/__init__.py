@@ -1,1 +1,2 @@
-"""What the CPU platform needs of SGLang and has no seam for. Installed only with it."""
+"""The CPU platform, for machines with no accelerator: an SGLang platform plugin, and the hooks
+that it needs where SGLang has no seam. They are installed only with it."""

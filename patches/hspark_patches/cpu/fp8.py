@@ -9,7 +9,7 @@ import torch
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor
 
-from hspark_patches.hooks import Hook
+from sglang_hspark.hooks import Hook
 
 FP8 = torch.float8_e4m3fn
 

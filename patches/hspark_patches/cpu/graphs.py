@@ -11,10 +11,9 @@ import torch
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.runtime_context import get_flags
 
-from hspark_patches.flags import command_line_flags
-from hspark_patches.hooks import Hook
-from sglang_hspark.cpu.platform import RECORDS_GRAPHS
-from sglang_hspark.cpu.recording import Recording
+from hspark_patches.cpu.recording import Recording
+from hspark_patches.integration.launch.flags import command_line_flags
+from sglang_hspark.hooks import Hook
 from sglang_hspark.options import MAX_CHAIN, asks_for_hybrid, options_of
 
 FEW_REQUESTS, SHORT_CHAIN = 4, 31
@@ -31,9 +30,10 @@ def _record_little(server_args: Any) -> None:
         server_args._hspark_options = options._replace(max_chain=chain)
 
 
-def _claim_compile(*args: Any, **kwargs: Any) -> None:
-    """`cpu.graphs.build_runner` takes it back."""
-    get_flags().capture.enable_torch_compile = True
+def _prepare_capture(*args: Any, **kwargs: Any) -> None:
+    get_flags().capture.enable_torch_compile = True  # `graph_backend.build_runner` takes it back
+    for module in (torch.cpu, torch.cuda):
+        module.is_current_stream_capturing = _is_capturing  # type: ignore[attr-defined]
 
 
 def _is_capturing() -> bool:
@@ -45,24 +45,18 @@ def _copy_to_host(_: Callable[..., Any], tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone()
 
 
-HOOKS = []
-if RECORDS_GRAPHS:
-    for module in (torch.cpu, torch.cuda):
-        module.is_current_stream_capturing = _is_capturing  # type: ignore[attr-defined]
-    HOOKS = [
-        Hook("srt.arg_groups.serving_hook.handle_missing_default_values", "before", _record_little),
-        Hook(
-            "srt.model_executor.model_runner_components.cuda_graph_setup.capture_decode_graph",
-            "before",
-            _claim_compile,
-        ),
-        Hook(
-            "srt.model_executor.forward_batch_info.ForwardMode.is_cpu_graph",
-            "replace",
-            lambda mode: mode.is_cuda_graph(),
-        ),
-        Hook(
-            "srt.utils.common.get_current_device_stream_fast", "replace", torch.cpu.current_stream
-        ),
-        Hook("srt.utils.common.async_d2h", "around", _copy_to_host),
-    ]
+HOOKS = [
+    Hook("srt.arg_groups.serving_hook.handle_missing_default_values", "before", _record_little),
+    Hook(
+        "srt.model_executor.model_runner_components.cuda_graph_setup.capture_decode_graph",
+        "before",
+        _prepare_capture,
+    ),
+    Hook(
+        "srt.model_executor.forward_batch_info.ForwardMode.is_cpu_graph",
+        "replace",
+        lambda mode: mode.is_cuda_graph(),
+    ),
+    Hook("srt.utils.common.get_current_device_stream_fast", "replace", torch.cpu.current_stream),
+    Hook("srt.utils.common.async_d2h", "around", _copy_to_host),
+]

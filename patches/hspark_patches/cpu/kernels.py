@@ -12,13 +12,8 @@ from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from torch import Tensor
 from xgrammar import apply_token_bitmask_inplace
 
-from hspark_kernels.accept import settle_torch
-from hspark_kernels.allocate import Slots
-from hspark_kernels.common import NO_TOKEN
-from hspark_kernels.draw import COLDEST_DRAFT
-from hspark_kernels.pack import Rows
-from hspark_patches.hooks import Hook
-from sglang_hspark.cpu.platform import slot_index
+from hspark_patches.cpu.platform import slot_index
+from sglang_hspark.hooks import Hook
 
 torch.Tensor.record_stream = lambda *_: None  # type: ignore[method-assign]
 # Asked for no device in particular, a CUDA build of torch answers with CUDA's module.
@@ -30,32 +25,6 @@ def _assign_slots(
     rows: Tensor, req_to_token: Tensor, start: Tensor, end: Tensor, slots: Tensor, _: int
 ) -> None:
     req_to_token[slot_index(rows, start, end, len(slots))] = slots.to(req_to_token.dtype)
-
-
-def _accept_sampled(
-    *,
-    candidates: Tensor,
-    target_logits: Tensor,
-    draft_probs: Tensor,
-    sampling_info: Any,
-    cutoff_verify_lens: Tensor | None = None,
-    **_: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Stock DSPARK's sampled acceptance: ours, on chains with no copy, at a fixed stride."""
-    from sglang_hspark.worker.sampling import Mode, Settings, verdicts_for
-
-    (batch, width), tokens = candidates.shape, candidates[:, 1:].contiguous()
-    lengths = torch.full((batch,), width) if cutoff_verify_lens is None else cutoff_verify_lens
-    granted = lengths.int() - 1
-    slots = Slots(granted, torch.arange(batch, dtype=torch.int32) * width)
-    row = torch.arange(batch * width)
-    request, offset = row // width, row % width
-    sample = candidates.flatten().roll(-1).where(offset < granted[request], NO_TOKEN.value)
-    rows, settings = Rows(row, row, row, request, offset, sample), Settings.of(sampling_info)
-    drafter = draft_probs.log() * settings.temperature.clamp(min=COLDEST_DRAFT.value)[:, None, None]
-    verdicts = verdicts_for(target_logits, rows, Mode.of(sampling_info), settings, drafter)
-    gains = settle_torch(tokens, slots, verdicts)
-    return gains.length - 1, gains.anchor, torch.zeros_like(granted)
 
 
 def _murmur(seed: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
@@ -99,9 +68,5 @@ HOOKS = [
         "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup",
         "replace",
         lambda pool: setattr(pool, "_kv_copy_config", None),
-    ),
-    Hook("srt.models.dspark.DSparkDraftMixin._fused_kv_write_bundle", "replace", lambda *_: None),
-    Hook(
-        "kernels.ops.speculative.dspark.dspark_accept.accept_sampling", "replace", _accept_sampled
     ),
 ]

@@ -12,20 +12,21 @@ import torch
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_spec
 
-from hspark_patches.hooks import Hook
-from sglang_hspark.cpu.platform import ATTENTION_BACKEND, RECORDS_GRAPHS
+from hspark_patches.install import RECORDS_GRAPHS, install
+from sglang_hspark.attention.choice import CPU_BACKEND
+from sglang_hspark.hooks import Hook
 
-choices.add_attention_backend_choices([ATTENTION_BACKEND])
-choices.add_draft_attention_backend_choices([ATTENTION_BACKEND])
-choices.add_deterministic_attention_backend_choices([ATTENTION_BACKEND])
-choices.add_radix_supported_deterministic_attention_backend_choices([ATTENTION_BACKEND])
+choices.add_attention_backend_choices([CPU_BACKEND])
+choices.add_draft_attention_backend_choices([CPU_BACKEND])
+choices.add_deterministic_attention_backend_choices([CPU_BACKEND])
+choices.add_radix_supported_deterministic_attention_backend_choices([CPU_BACKEND])
 
 
-@register_attention_backend(ATTENTION_BACKEND)
+@register_attention_backend(CPU_BACKEND)
 def _attention(runner: Any) -> Any:
-    from sglang_hspark.cpu.attention import CpuAttention
+    from hspark_patches.cpu.attention import CpuAttention
 
     return CpuAttention(runner)
 
@@ -36,9 +37,9 @@ def _defaults(server_args: Any) -> None:
         return
     declare_resolution(
         server_args,
-        ATTENTION_BACKEND,
+        CPU_BACKEND,
         device="cpu",
-        attention_backend=cfg.attention_backend or ATTENTION_BACKEND,
+        attention_backend=cfg.attention_backend or CPU_BACKEND,
         cuda_graph_backend_prefill="disabled",
         cuda_graph_backend_decode=cfg.cuda_graph_backend_decode if RECORDS_GRAPHS else "disabled",
         disable_hybrid_swa_memory=True,  # our attention knows one table of slots
@@ -48,9 +49,15 @@ def _defaults(server_args: Any) -> None:
 def _as_if_on_cuda(original: Callable[[Any], None], server_args: Any) -> None:
     """All that DSpark's handler does with the device is to refuse a CPU."""
     device = resolving_view(server_args).device
-    declare_resolution(server_args, ATTENTION_BACKEND, device="cuda")
+    declare_resolution(server_args, CPU_BACKEND, device="cuda")
     original(server_args)
-    declare_resolution(server_args, ATTENTION_BACKEND, device=device)
+    declare_resolution(server_args, CPU_BACKEND, device=device)
+
+
+def _prepare_dspark(algorithm: Any, server_args: Any) -> None:
+    """Only now, so that a server with no such drafter does not import it."""
+    if algorithm.is_dspark() and get_spec().speculative_draft_model_path is not None:
+        install("cpu.dspark", "cpu.dspark_kernels")
 
 
 def _share_cores(**_: Any) -> None:
@@ -63,6 +70,7 @@ def _share_cores(**_: Any) -> None:
 HOOKS = [
     Hook("srt.arg_groups.serving_hook.handle_missing_default_values", "before", _defaults),
     Hook("srt.arg_groups.speculative_hook._handle_dspark", "around", _as_if_on_cuda),
+    Hook("srt.speculative.spec_info.SpeculativeAlgorithm.create_worker", "before", _prepare_dspark),
     Hook("srt.distributed.bootstrap._bind_threads_if_cpu", "replace", lambda **_: None),
     Hook("srt.distributed.bootstrap._init_cpu_threads_env", "replace", _share_cores),
 ]

@@ -8,8 +8,8 @@ from typing import Any
 
 from sglang.srt.arg_groups.overrides import resolving_view
 
-from hspark_patches.hooks import Hook
 from sglang_hspark.errors import LaunchError
+from sglang_hspark.hooks import Hook
 from sglang_hspark.options import ALGORITHM
 
 

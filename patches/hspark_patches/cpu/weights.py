@@ -5,8 +5,8 @@ This goes when SGLang calls the platform's `post_load_model` after updates too.
 
 from typing import Any
 
-from hspark_patches.weight_updates import after_each_update
-from sglang_hspark.cpu.linear import pack_weights
+from hspark_patches.cpu.linear import pack_weights
+from hspark_patches.fixes.weight_updates import after_each_update
 
 
 def _repack(_: Any, updater: Any, *args: Any, **kwargs: Any) -> None:

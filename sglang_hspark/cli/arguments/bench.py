@@ -3,7 +3,7 @@ import math
 from typing import Any
 
 from sglang_hspark.cli.arguments import DEFAULT, LARGEST_BATCH, between, path
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 
 COLUMNS = ["plain", "ngram", "dspark", "paper", "hspark"]
 CONCURRENCIES = [1, 8]

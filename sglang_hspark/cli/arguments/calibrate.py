@@ -1,7 +1,7 @@
 import argparse
 
 from sglang_hspark.cli.arguments import DEFAULT, path
-from sglang_hspark.drafters import SMALL_MODEL
+from sglang_hspark.drafters.known import SMALL_MODEL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,7 @@
 import argparse
 
 from sglang_hspark.cli.arguments import DEFAULT, between, path
-from sglang_hspark.policy.settings import LONGEST_CHAIN
+from sglang_hspark.policy.config import LONGEST_CHAIN
 
 
 def share(text: str) -> float:

@@ -2,8 +2,8 @@ import argparse
 from typing import Any
 
 from sglang_hspark.cli.arguments import LARGEST_BATCH, between, path
-from sglang_hspark.drafters import SMALL_MODEL
-from sglang_hspark.policy.settings import IDEAS, LONGEST_CHAIN, SETTINGS
+from sglang_hspark.drafters.known import SMALL_MODEL
+from sglang_hspark.policy.config import CONFIGS, IDEAS, LONGEST_CHAIN
 
 
 def milliseconds(text: str) -> float:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, nargs="+", action="extend", help=help, **options)
 
     parser.add_argument("traces", nargs="+", type=path, metavar="TRACES", help="trace files")
-    several("--policy", "default: hspark", choices=[*SETTINGS, "oracle"])
+    several("--policy", "default: hspark", choices=[*CONFIGS, "oracle"])
     several("--batch-size", "default: 4", type=between(1, LARGEST_BATCH), metavar="N")
     several("--cost-curve", "JSON file of step costs", type=path, metavar="FILE", required=True)
     several("--max-chain", "default: the policy's", type=between(2, LONGEST_CHAIN), metavar="N")

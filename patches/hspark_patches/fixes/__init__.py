@@ -1,0 +1,1 @@
+"""Fixes to SGLang's own bugs. Long chains bring out some; others would end any server."""

@@ -1,0 +1,1 @@
+"""What SGLang needs in order to launch and serve HYBRID_SPARK."""

@@ -1,0 +1,26 @@
+"""Lets the target load with no drafter, or with one whose window is shorter than its own.
+
+SGLang reads the drafter's config to learn which of the target's layers to tap, before any worker
+of ours exists. This goes when DSPARK can do without a drafter.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_spec
+
+from sglang_hspark.hooks import Hook
+from sglang_hspark.options import asks_for_hybrid
+
+
+def _tap_layers(original: Callable[..., None], **given: Any) -> None:
+    if not asks_for_hybrid(given["server_args"]):
+        original(**given)
+    elif get_spec().speculative_draft_model_path is not None:
+        with envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.override(True):
+            original(**given)
+
+
+_MODULE = "srt.model_executor.model_runner_components.spec_aux_hidden_state"
+HOOKS = [Hook(f"{_MODULE}._resolve_dflash_aux_hidden_state", "around", _tap_layers)]

@@ -1,1 +1,0 @@
-"""An SGLang platform for machines with no accelerator."""

@@ -1,0 +1,43 @@
+"""What the worker asks of the target."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from torch import Tensor
+
+from hspark_kernels.pack import QueryOffsets, Rows
+
+# Is given a pass's hidden states, with its rows' KV slots and positions.
+HiddenReader = Callable[[Tensor, Tensor, Tensor], None]
+
+
+class Target(Protocol):
+    runner: Any  # SGLang's model runner
+    width: int  # the most rows that a request has in a step
+    logits_dtype: torch.dtype
+
+    def prepare_graphs(self, tiers: Sequence[int], query_offsets: QueryOffsets) -> None:
+        """Called before SGLang captures the target. A graph reads `query_offsets` by address."""
+
+    @property
+    def graphs(self) -> Any:
+        """Once they are captured: their runner, with its `logits`. None if there are none."""
+
+    def verify(
+        self, batch: ScheduleBatch, rows: Rows, query_offsets: QueryOffsets
+    ) -> GenerationBatchResult:
+        """Gives logits for the tier's `rows`, or at least for those that hold a token. A rejected
+        row needs no undoing: the next step writes its KV slot before anything reads it."""
+
+
+def verifying_backend(runner: Any) -> Any:
+    """A model runner's attention backend, or the one of its two that takes verify passes."""
+    backend = runner.attn_backend
+    if isinstance(backend, HybridAttnBackend):
+        return backend._select_backend(ForwardMode.TARGET_VERIFY)
+    return backend

@@ -1,0 +1,79 @@
+"""SGLang's decode graph runner, with a graph for each of our tiers.
+
+Stock tiers are multiples of the verify width, and its buffers hold batch x width rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
+
+from hspark_kernels.pack import QueryOffsets
+
+
+def graph_batch_size(tier: int, requests: int, width: int) -> int:
+    """The batch that a tier's graph is captured for. SGLang's backends deal the unused rows out
+    to the padding after the last request, which must be enough to take a width each at the most."""
+    return min(tier, requests + -(-tier // width))
+
+
+def layout_of(query_offsets: QueryOffsets, batch: int, tier: int) -> RaggedVerifyLayout:
+    starts = query_offsets.start[: batch + 1]
+    return RaggedVerifyLayout(query_offsets.length[:batch], tier, starts[:-1], starts)
+
+
+class TierRunner(DecodeCudaGraphRunner):
+    """The graphs read `query_offsets` by address, and leave logits of type `dtype`."""
+
+    def __init__(
+        self,
+        model_runner: Any,
+        tiers: Sequence[int],
+        query_offsets: QueryOffsets,
+        dtype: torch.dtype,
+    ) -> None:
+        self._tiers, self._query_offsets, self._dtype = list(tiers), query_offsets, dtype
+        self._width: int = model_runner.decode_num_tokens_per_req()
+        with envs.SGLANG_RAGGED_VERIFY_MODE.override("compact"):
+            super().__init__(model_runner)
+
+    def _build_ragged_verify_token_buckets(self) -> list[int]:
+        """Called just before the buffers are sized."""
+        self.max_bs = self._ragged_capture_slots(self._tiers[-1])
+        self.disable_padding = False  # that flag is about batch sizes, and binds the drafter
+        return self._tiers
+
+    def _ragged_capture_slots(self, num_tokens: int) -> int:
+        return graph_batch_size(num_tokens, self.model_runner.max_running_requests, self._width)
+
+    def _next_token_logits_buffer_capacity_rows(self, max_num_tokens: int) -> int:
+        return self.model_runner.max_decode_logits_rows()
+
+    def capture(self) -> None:
+        """SGLang captures each batch size at its width. A tier is a batch of width 1."""
+        shared = self.buffers.next_token_logits_buffer
+        rows, vocab = self._tiers[-1], shared.shape[1]
+        self.logits = shared.flatten().view(self._dtype)[: rows * vocab].view(rows, vocab)
+        self.buffers.next_token_logits_buffer = self.logits
+        self.capture_bs, self.captured_req_width = self._tiers, 1
+        super().capture()
+        self.buffers.next_token_logits_buffer, self.captured_req_width = shared, self._width
+
+    def get_spec_info(self, num_tokens: int) -> Any:
+        self.captured_req_width = self._width
+        spec_info = super().get_spec_info(num_tokens)
+        self.captured_req_width = 1
+        return spec_info
+
+    def _capture_ragged_verify_layout(self, num_tokens: int) -> RaggedVerifyLayout:
+        sample = super()._capture_ragged_verify_layout(num_tokens)
+        layout = layout_of(self._query_offsets, sample.bs, num_tokens)
+        layout.verify_lens.copy_(sample.verify_lens)
+        layout.qo_indptr_device.copy_(sample.qo_indptr_device)
+        return layout
+
+    def _stage_ragged_verify_layout(self, ragged_layout: Any, graph_size_key: int) -> None:
+        """`pack` has already written it where the graphs read."""

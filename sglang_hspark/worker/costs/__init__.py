@@ -1,0 +1,1 @@
+"""Gives the policy its cost curve: timed at start-up, cached, and refined while serving."""

@@ -1,0 +1,1 @@
+"""What only some requests ask for: grammars, penalties, logprobs and the like."""

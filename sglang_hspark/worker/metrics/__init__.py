@@ -1,0 +1,1 @@
+"""Counts what each step drafted, verified and accepted."""
