@@ -24,7 +24,11 @@ class Origin(Enum):
 
 
 class Draft(NamedTuple):
-    """A block of `gamma` tokens for each request. It is all that the policy knows of a drafter."""
+    """A block of `gamma` tokens for each request. It is all that the policy knows of a drafter.
+
+    Where the tokens are sampled, a token's confidence must not depend on that token or a later one.
+    Otherwise the choice of chain would bias the output.
+    """
 
     tokens: Tensor  # int64 [batch, gamma]
     confidence: Tensor  # float32 [batch, gamma]; a token's chance if those before it are accepted

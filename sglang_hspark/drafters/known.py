@@ -17,7 +17,7 @@ _QUANTISATION = (
 )
 NO_DRAFTER = "none"
 ANOTHER = (
-    "pass --speculative-draft-model-path with a DSpark drafter that was trained for the model, "
+    "pass --speculative-draft-model-path with a drafter that was trained for the model, "
     f"or with {NO_DRAFTER} for the lookup alone"
 )
 

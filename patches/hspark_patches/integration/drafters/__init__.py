@@ -2,9 +2,10 @@
 
 A kind is a module here, beside the module of the same name in `sglang_hspark.drafters`. It has:
 
-    resolve(server_args, handle)  checks that the drafter fits, lets SGLang resolve its speculative
-                                  arguments by calling `handle`, and returns the block's size
-    PATCHES                       the names of the patches that it needs in the scheduler
+    SGLANG_ALGORITHM              the algorithm under which SGLang loads such a drafter
+    PATCHES                       the names of the patches that only this kind needs
+    resolve(server_args, handle)  checks that the drafter fits, calls `handle` to have SGLang
+                                  resolve that algorithm's arguments, and returns the block's size
 """
 
 from importlib import import_module

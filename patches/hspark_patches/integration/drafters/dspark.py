@@ -14,6 +14,7 @@ from sglang_hspark.drafters.known import ANOTHER
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import ALGORITHM
 
+SGLANG_ALGORITHM = "DSPARK"
 PATCHES = ("fixes.dspark_updates",)
 
 

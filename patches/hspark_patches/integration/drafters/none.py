@@ -5,17 +5,16 @@ from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 
-from hspark_patches.install import install
 from sglang_hspark.hooks import Hook
 from sglang_hspark.options import ALGORITHM, asks_for_hybrid, options_of
 
-PATCHES = ()
+SGLANG_ALGORITHM = "DSPARK"  # the only one under which it verifies chains of uneven length
+PATCHES = ("integration.drafters.none",)
 RUNNING_REQUESTS = 48  # SGLang's default under any speculative algorithm
 
 
 def resolve(server_args: Any, handle: Callable[[Any], None]) -> int:
     """The block is always empty, so it is as short as can be."""
-    install("integration.drafters.none")
     declare_resolution(
         server_args,
         ALGORITHM,

@@ -1,5 +1,5 @@
-"""Resolves HYBRID_SPARK to DSPARK with a wider verify window. That is the only algorithm for which
-SGLang verifies chains of uneven length, so its name stands even where there is no drafter.
+"""Resolves HYBRID_SPARK to one of SGLang's own algorithms, with a wider verify window. That is
+DSPARK until the drafter is known, and then the one that the drafter's kind names.
 
 SGLang can register a custom algorithm, but then misses some thirty comparisons with "DSPARK".
 This goes when a registered algorithm can inherit from a built-in one.
@@ -74,12 +74,15 @@ def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
         return original(server_args)
     options = options_of(server_args)._replace(drafter=checkpoint.kind_of(server_args))
     server_args._hspark_options = options
-    gamma = drafters.kind(options.drafter).resolve(server_args, original)
+    kind = drafters.kind(options.drafter)
+    install(*kind.PATCHES)
+    declare_resolution(server_args, ALGORITHM, speculative_algorithm=kind.SGLANG_ALGORITHM)
+    gamma = kind.resolve(server_args, original)
     if options.max_chain < gamma:
         raise LaunchError(
             f"{MAX_CHAIN.option} is {options.max_chain}, less than the drafter's block of "
             f"{gamma} tokens",
-            "raise it, or lower --speculative-dspark-block-size",
+            f"raise it to at least {gamma}",
         )
     server_args._hspark_options = options._replace(gamma=gamma)
     declare_resolution(server_args, ALGORITHM, speculative_num_draft_tokens=options.max_chain + 1)
