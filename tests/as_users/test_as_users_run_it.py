@@ -41,15 +41,32 @@ def cheap_rows(tmp_path):
     return {"HSPARK_COST_CURVE": str(tmp_path / "curve.json")}
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_a_fresh_install_runs_the_demo(origin, tmp_path, cheap_rows):
-    package = f"git+{ROOT.as_uri()}"
-    if origin == "wheel":
-        run(*UV, "build", "--out-dir", tmp_path, ROOT, cwd=tmp_path)  # by way of the sdist
-        (package,) = tmp_path.glob("*.whl")
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(*UV, "build", "--out-dir", folder, ROOT, cwd=folder)  # by way of the sdist
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def test_an_install_from_git_has_the_wheels_files_and_metadata(wheel, tmp_path):
+    def installed(package, folder):
+        options = "--python", sys.executable, "--no-deps", "--target", folder
+        run(*UV, "pip", "install", *options, package, cwd=tmp_path)
+        (info,) = folder.glob("*.dist-info")
+        files = {file.relative_to(folder) for file in folder.glob("*hspark*/**/*")}
+        files = {file for file in files if file.parts[0] != info.name}
+        return files, *((info / name).read_text() for name in ("METADATA", "entry_points.txt"))
+
+    from_git = installed(f"git+{ROOT.as_uri()}", tmp_path / "git")
+    assert from_git == installed(wheel, tmp_path / "wheel")
+    assert Path("hspark_kernels/lookup.py") in from_git[0]
+
+
+def test_a_fresh_install_runs_the_demo(wheel, tmp_path, cheap_rows):
     with TemporaryDirectory() as env:  # some 10 GB, which pytest would keep
         run(*UV, "venv", "--python", sys.executable, env, cwd=tmp_path)
-        run(*UV, "pip", "install", "--python", env, package, cwd=tmp_path)
+        run(*UV, "pip", "install", "--python", env, wheel, cwd=tmp_path)
         shown = run(Path(env, "bin", "hspark"), "demo", cwd=tmp_path, **cheap_rows)
 
     assert "def apply_headers(" in shown

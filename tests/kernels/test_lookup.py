@@ -142,6 +142,7 @@ def test_a_match_across_two_splits(source):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_history_longer_than_one_round_of_splits():
     text = list(range(70_000))
     found = lookup([text + text[69_000:69_040]], [[0]])

@@ -35,6 +35,7 @@ def run(code, *flags):
     return subprocess.run(command, capture_output=True, text=True, env=clean_env(), timeout=300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -51,6 +52,7 @@ def test_a_broken_installation_stops_the_launch_with_one_line(damage, cause):
     assert "sglang==0.5.23" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_another_version_stops_only_programs_that_ask_for_us():
     result = run(OTHER_VERSION + PROGRAM)
     assert "others start" in result.stdout

@@ -31,6 +31,7 @@ def served(traces, batch, believed, charged, drafter=True):
     return totals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "skill"), [(1, 0.1), (1, 0.3), (1, 0.7), (8, 0.3), (8, 0.9)])
 def test_it_is_about_as_fast_as_the_better_of_always_drafting_and_never(batch, skill):
     traces = chats(skill, count=batch + 2)
@@ -66,6 +67,7 @@ def test_probes_find_that_the_drafter_pays_again():
     assert np.mean(drafts[-100:]) == 1
 
 
+@pytest.mark.slow
 def test_a_spell_of_edits_does_not_spoil_the_chats_after_it():
     *edits, tides, bread = read_traces(SHIPPED_TRACES)
     curve = replace(CPU, version=2, prefill_token_ms=0)

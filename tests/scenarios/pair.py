@@ -11,7 +11,7 @@ FREE_ROWS = {"base_ms": 10, "verify_tokens": [0, 256], "verify_ms": [0, 0.01]}
 LONG = 24  # tokens emitted in one step; DSpark alone gives 8 at the most
 FLAGS = (
     *("--reasoning-parser", "qwen3", "--tool-call-parser", "qwen25"),
-    *("--served-model-name", "default", "--sleep-on-idle"),
+    *("--served-model-name", "default"),
 )
 RIDS = map("scenario-{}-".format, count())
 

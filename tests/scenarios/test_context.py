@@ -10,6 +10,8 @@ from support.answers import generate
 from support.copier import letters
 from support.tiny import CONTEXT
 
+pytestmark = pytest.mark.slow
+
 
 def assert_copies_to_the_end(pair):
     """Side by side, so that a write past a request's row would land in one that is in use."""
@@ -32,7 +34,6 @@ def test_a_copy_up_to_the_last_position(pair):
     assert_copies_to_the_end(pair)
 
 
-@pytest.mark.slow
 def test_a_drafter_with_a_shorter_window(launch, copier, tmp_path):
     config = shutil.copytree(copier, tmp_path / "short") / "drafter" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 300}))

@@ -13,6 +13,7 @@ from support.fuzz import ENDPOINTS, HALF_A_PAIR, MESSAGES, PROMPT, send
 from support.live import together
 from support.tiny import VOCAB
 
+pytestmark = pytest.mark.slow
 PLAIN = generate(PROMPT, 40)
 SCORED = PLAIN.having(return_logprob=True)
 OLLAMA = Request("/api/generate", {"model": "default", "prompt": PROMPT})

@@ -13,6 +13,7 @@ from scenarios.pair import LONG, assert_long_chains, spans
 from support.answers import ask, assert_same, chat, from_generate, generate
 from support.copier import letters, prompt_for
 
+pytestmark = pytest.mark.slow
 # A digit is only just copied, so a penalty for its first use changes its second.
 DIGITS = prompt_for(f"{letters(90, seed=1)} 23456789 23456789 23456789 {'x' * 40}")
 

@@ -17,6 +17,8 @@ from support.copier import prompt_for
 from support.kernels import history_of
 from support.tiny import VOCAB
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("odd", [-1, VOCAB, 2**31 + 5])
 def test_an_id_outside_the_vocabulary_gets_a_400(pair, reference, odd):
@@ -35,7 +37,7 @@ def plant(pair):
 @pytest.mark.parametrize("odd", [-7, VOCAB])
 def test_a_placeholder_in_the_history_is_never_drafted(pair, plant, odd):
     """An image's placeholders reach the policy so, though this model takes no image."""
-    plant(f"policy._write(int(rows[0]), 150, torch.tensor([{odd}]).numpy())")
+    plant(f"policy._write(int(pool_indices[0]), 150, torch.tensor([{odd}]).numpy())")
     (answer,), steps = pair.same(generate(prompt_for(""), 250))
     assert all(-1 <= token < VOCAB for step in steps for token in step["offered"])
     assert 151 in dict(spans(steps, answer.info["id"])).values()  # the copy broke off there

@@ -8,6 +8,7 @@ from support.answers import chat, generate
 from support.copier import PERIOD, letters, prompt_for
 from support.live import together
 
+pytestmark = pytest.mark.slow
 SECRET = "пароль для всех дверей"  # none of its letters' bytes is one that a drafter would guess
 
 

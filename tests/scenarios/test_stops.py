@@ -12,6 +12,7 @@ from support.answers import ask, assert_same, chat, generate
 from support.copier import PERIOD, letters, prompt_for
 from support.tiny import END
 
+pytestmark = pytest.mark.slow
 LEAD = letters(120, seed=1)  # by its end, chains are long
 AT = len(LEAD)
 HASH = 2  # the id of "#"
@@ -139,6 +140,7 @@ def test_an_unstreamed_request_that_is_retracted_and_aborted_keeps_its_text(pair
     with ThreadPoolExecutor() as pool, pair.hybrid.steps() as steps:
         answer = pool.submit(ask, pair.hybrid, request)
         while (pair.hybrid.folder / "steps.jsonl").read_text().count("\n") < 2:
+            assert not answer.done(), answer.result()
             time.sleep(0.01)
         server.post("/pause_generation", mode="retract")
         plant.unlink()

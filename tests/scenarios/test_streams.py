@@ -9,6 +9,7 @@ from scenarios.traffic import TOOLS, tool_call, torn_characters
 from support.answers import chat
 from support.copier import letters, prompt_for
 
+pytestmark = pytest.mark.slow
 LEAD = letters(60, seed=1)
 CALLS = f"{tool_call('get', 'Zürich')}\n{tool_call('put', 'b')}"
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}

@@ -5,6 +5,8 @@ import pytest
 from support.live import CHEAP_ROWS, Reference, live, live_tiny
 from support.sampling import assert_sampled_from_target
 
+pytestmark = pytest.mark.slow
+
 
 def test_plain_decoding(tiny, tmp_path, reference, prompts):
     with live(tmp_path, tiny / "target") as server:
@@ -20,7 +22,6 @@ def test_plain_decoding(tiny, tmp_path, reference, prompts):
         server.assert_exact(changed, prompts[:2], 30)
 
 
-@pytest.mark.slow
 def test_strict_thinking_in_graphs_of_the_default_size(tiny, tmp_path, prompts):
     flags = "--enable-strict-thinking", "--reasoning-parser", "qwen3"
     with live_tiny(tmp_path, tiny, *flags, curve=CHEAP_ROWS, graphs=True) as server:
@@ -33,7 +34,7 @@ def test_strict_thinking_in_graphs_of_the_default_size(tiny, tmp_path, prompts):
     assert "chains of up to 31 tokens, 128 rows a step" in (tmp_path / "server.log").read_text()
 
 
-@pytest.mark.parametrize("mode", ["static", pytest.param("compact", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["static", "compact"])
 def test_stock_dspark(tiny, tmp_path, reference, prompts, mode):
     with live_tiny(tmp_path, tiny, algorithm="DSPARK", SGLANG_RAGGED_VERIFY_MODE=mode) as server:
         server.assert_exact(reference, prompts, 150)

@@ -17,6 +17,7 @@ from sglang_hspark.request_options import LONGEST_PREDICTION
 from sglang_hspark.server import ServerError
 from support.live import CHEAP_ROWS, live_tiny, together
 
+pytestmark = pytest.mark.slow
 TOKENS = 200
 NOVEL = {"frequency_penalty": 1.5}  # so that the model has nothing of its own to copy
 

@@ -1,7 +1,10 @@
 """The server on the Triton kernels themselves, as a GPU would call them."""
 
+import pytest
+
 from support.live import CHEAP_ROWS, live_tiny
 
+pytestmark = pytest.mark.slow
 OURS = {"_scan", "_copy", "_price", "_choose", "_allocate", "_accept", "_learn"}
 
 

@@ -137,6 +137,7 @@ def test_running_requests_outlast_a_pause_and_an_update(server, tiny, reference,
     with ThreadPoolExecutor(1) as thread, server.steps():
         replies = thread.submit(server.generate, ids, 200)
         while not (server.folder / "steps.jsonl").read_text():
+            assert not replies.done(), replies.result()
             time.sleep(0.01)
         post(server, "/pause_generation", mode=mode)
         assert not replies.done()

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, Qwen3MoeConfig, Qwen3MoeForCausalLM
 from sglang_hspark.server import ServerError
 from support.live import CHEAP_ROWS, FEW_GRAPHS, live, live_tiny
 
+pytestmark = pytest.mark.slow
 PASSED = "the self-check passed in"
 CAUSES = {
     "wrong_position": r"the position of row \d+ is \d+, not \d+",
@@ -43,7 +44,6 @@ def test_a_fault_is_found_and_named(said, fault):
     assert re.search(CAUSES[fault], said[fault] or "nothing")
 
 
-@pytest.mark.slow
 def test_a_fault_in_a_graph_stops_the_launch(tiny, tmp_path):
     fault = {"FAULT": "one_fault", "STEP_FAULT": "stale_slot"}
     server = live_tiny(tmp_path, tiny, *FEW_GRAPHS, curve=CHEAP_ROWS, graphs=True, **fault)
@@ -51,7 +51,6 @@ def test_a_fault_in_a_graph_stops_the_launch(tiny, tmp_path):
         pass
 
 
-@pytest.mark.slow
 def test_it_can_be_switched_off(tiny, tmp_path):
     flags = "--speculative-hspark-self-check", "off"
     fault = {"FAULT": "one_fault", "STEP_FAULT": "lost_mask"}
@@ -59,14 +58,12 @@ def test_it_can_be_switched_off(tiny, tmp_path):
         assert PASSED not in (tmp_path / "server.log").read_text()
 
 
-@pytest.mark.slow
 def test_a_model_that_runs_through_transformers_is_checked(tiny, tmp_path):
     flags = "--model-impl", "transformers", "--speculative-algorithm", "HYBRID_SPARK"
     with live(tmp_path, tiny / "target", *flags, curve=CHEAP_ROWS):
         assert PASSED in (tmp_path / "server.log").read_text()
 
 
-@pytest.mark.slow
 def test_rounding_raises_no_false_alarm(tiny, tmp_path):
     """An MoE in bfloat16, with FP8 in its KV cache and its activations, and sums in no order."""
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ from support.live import CHEAP_ROWS, FEW_GRAPHS, GRAPHS_A_STEP, WAYS_IN, live_ti
 from support.sampling import assert_sampled_from_target
 
 
-@pytest.fixture(scope="module", params=["eager", "graphs"])
+@pytest.fixture(scope="module", params=["eager", pytest.param("graphs", marks=pytest.mark.slow)])
 def server(request, tiny, tmp_path_factory):
     folder, graphs = tmp_path_factory.mktemp("server"), request.param == "graphs"
     flags = "--chunked-prefill-size", 128, *FEW_GRAPHS * graphs
@@ -24,7 +24,7 @@ def ids(reference, prompts):
 @pytest.mark.parametrize("alone", [True, False])
 @pytest.mark.parametrize(("path", "stream"), WAYS_IN)
 def test_the_output_is_that_of_transformers(server, reference, prompts, path, stream, alone):
-    with server.steps() as steps:
+    with server.unwatched(), server.steps() as steps:
         server.assert_exact(reference, prompts, 150, path, stream, alone)
     assert max(max(step["accept_lengths"]) for step in steps) > 16
     assert {step["graphs"] for step in steps} == {GRAPHS_A_STEP * server.graphs}
@@ -79,11 +79,13 @@ def test_a_planted_host_read_is_caught(server, ids, read):
     assert any("<string>" in found for found in steps[-1]["host_reads"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampling", [{"temperature": 0.8}, {"temperature": 1.3, "top_k": 4, "top_p": 0.8, "min_p": 0.2}]
 )
 def test_sampled_tokens_have_the_targets_distribution(server, reference, prompts, sampling):
     mostly_edits = prompts + prompts[3:] * 2  # few sampled tokens repeat, and their count is chance
-    replies = assert_sampled_from_target(server, reference, mostly_edits, sampling)
+    with server.unwatched():
+        replies = assert_sampled_from_target(server, reference, mostly_edits, sampling)
     totals = sum((Counter(reply["meta_info"]["hspark_sources"]) for reply in replies), Counter())
     assert min(totals["dspark"], totals["copy"]) > 50

@@ -67,6 +67,14 @@ class Live:
         assert (list(map(ask, prompts)) if alone else together(ask, prompts)) == wanted
 
     @contextmanager
+    def unwatched(self):
+        """Within the block nothing looks for host reads, which takes most of a tiny step's time."""
+        (self.folder / "unwatched").touch()
+        yield
+        (self.folder / "unwatched").unlink()
+        self.generate([40], 4)  # the watch must see the steps whose results are still to be read
+
+    @contextmanager
     def steps(self):
         """Yields a list, which then holds the decode steps that ran within the block."""
         log, steps = self.folder / "steps.jsonl", []
@@ -78,6 +86,7 @@ class Live:
 @contextmanager
 def live(folder, model, *flags, curve=None, watched=True, graphs=False, **env):
     flags = ["--model-path", str(model), "--dtype", DTYPE, "--random-seed", "0", *flags]
+    flags.append("--sleep-on-idle")  # or it takes a core from the test
     if curve:
         (folder / "curve.json").write_text(json.dumps(curve))
         flags += ["--speculative-hspark-cost-curve", folder / "curve.json"]

@@ -2,7 +2,7 @@
 
 While a file WATCH/plant exists, its text is evaluated in the middle of every step.
 FAULT names a function of `faults` or `step_faults`, which plants some.
-WATCH_READS=0 saves the time of looking for host reads.
+WATCH_READS=0, or a file WATCH/unwatched, saves the time of looking for host reads.
 WHOLE_CHAINS=1 gives every step room for all its chains. POISON=1 fills new KV slots with NaN.
 """
 
@@ -37,6 +37,7 @@ def watch_on_cpu(run, batch):
     replayed.clear()
     offered.clear()
     unwatched = triton.knobs.runtime.interpret or os.environ.get("WATCH_READS") == "0"
+    unwatched = unwatched or (WATCH / "unwatched").exists()
     with nullcontext([]) if unwatched else reads.step() as found:
         result = run()
     return result, {

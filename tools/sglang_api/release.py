@@ -7,6 +7,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+KEYWORDS = "def", "async def", "class"
 Found = tuple[str, ast.AST]  # a definition, with the name of its module
 
 
@@ -34,13 +35,13 @@ class Release:
         return owner and self._member(*owner, name)
 
     def homes_of(self, name: str) -> list[str]:
-        """The modules that define a function or a class of this name."""
+        """The modules that define a function or a class of this name, at their top level."""
         files = sorted((self._folder / "sglang").rglob("*.py"))
-        words = f"def {name}(", f"class {name}(", f"class {name}:"
+        words = [f"\n{keyword} {name}{end}" for keyword in KEYWORDS for end in "(:"]
         return [
             ".".join(file.relative_to(self._folder).with_suffix("").parts)
             for file in files
-            if any(map(file.read_text().__contains__, words))
+            if any(map(f"\n{file.read_text()}".__contains__, words))
         ]
 
     def _parse(self, module: str) -> ast.Module | None:
