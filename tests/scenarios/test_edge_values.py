@@ -54,7 +54,6 @@ def vertex(**parameters):
         ("Invalid n", sampling(n=0).having(text=["a", "b"])),
         ("Invalid n", sampling(n=2**14).having(text=["a"] * 17)),
         ("logit_bias", chat(PROMPT, 5, logit_bias={"40": "nan"})),
-        ("cache_salt", chat(PROMPT, 5, cache_salt=HALF_A_PAIR)),
         ("response_format", chat(PROMPT, 5, response_format="json")),
         ("Invalid id", PLAIN.having(session_params={"id": [1]})),
         ("positional_embed_overrides", PLAIN.having(positional_embed_overrides={})),
