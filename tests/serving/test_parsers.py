@@ -7,6 +7,7 @@ import json
 import random
 import re
 from functools import partial, partialmethod
+from inspect import unwrap  # an earlier test may have installed our hooks
 from itertools import accumulate, groupby, pairwise
 from types import SimpleNamespace
 
@@ -105,7 +106,7 @@ class Endpoints(serving_responses.OpenAIServingResponses):
         tables = "stream_offsets reasoning_parser_dict parser_dict has_tool_calls prompt_tokens"
         state = {name: {} for name in [*tables.split(), "reasoning_tokens", "completion_tokens"]}
         state |= {"index": 0, "request": request, "created": 0, "continuous_usage_stats": False}
-        original = serving_chat.OpenAIServingChat._generate_stream_content
+        original = unwrap(serving_chat.OpenAIServingChat._generate_stream_content)
         said, scored = [], []
         for chunk in chunks:
             reason = chunk["meta_info"]["finish_reason"]
@@ -146,7 +147,7 @@ class Endpoints(serving_responses.OpenAIServingResponses):
 
         tools = [{"type": "function", **function} for function in FUNCTIONS]
         request = ResponsesRequest(input="Hi", tools=tools, tool_choice=choice)
-        original = serving_responses.OpenAIServingResponses._responses_stream_generator_non_harmony
+        original = unwrap(self._responses_stream_generator_non_harmony.__func__)
         given = self, request, {}, generate(), "default", None, SimpleNamespace()
         forced = {"require_reasoning": self._get_reasoning_from_request(request)}
         events = (
@@ -168,14 +169,19 @@ def chunks_of(ids, texts, cuts, incremental, reason):
         yield {"text": text, "output_ids": ids[start:end], "meta_info": info, "new": ids[first:end]}
 
 
+GLM_STOCK = {
+    kind: unwrap(kind._process_xml_to_json_streaming)
+    for kind in map(FunctionCallParser.ToolCallParserEnum.get, ("glm", "glm47"))
+}
+
+
 def set_up(patch, incremental, patched):
     serving = SimpleNamespace(incremental_streaming_output=incremental)
     for module in (streams, serving_chat, serving_responses):
         patch.setattr(module, "get_serving", lambda: serving)
-    for name in ("glm", "glm47") if patched else ():
-        kind = FunctionCallParser.ToolCallParserEnum[name]
-        wrapped = partial(streams._glm_value, kind._process_xml_to_json_streaming)
-        patch.setattr(kind, "_process_xml_to_json_streaming", partialmethod(wrapped))
+    for kind, stock in GLM_STOCK.items():
+        wrapped = partialmethod(partial(streams._glm_value, stock))
+        patch.setattr(kind, "_process_xml_to_json_streaming", wrapped if patched else stock)
 
 
 def sample(rng, reasoning, write):
