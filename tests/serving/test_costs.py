@@ -107,9 +107,7 @@ def test_steps_with_no_draft_are_exact_and_keep_the_draft_kv(tiny, tmp_path, ref
     with live_tiny(tmp_path, tiny, curve=CHEAP_ROWS | dear) as server:
         with server.steps() as steps:
             replies = server.generate([[40], [41], [42]], 60, frequency_penalty=2)
-        assert {reply["meta_info"]["hspark"]["drafted"]["dspark"] for reply in replies} <= {
-            *range(30)
-        }
+        assert sum(step["offered"] == [-1] for step in steps) > 30
         assert not any(step["host_reads"] for step in steps)
         assert_penalised(reference, replies)
 

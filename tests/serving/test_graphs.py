@@ -47,9 +47,9 @@ def test_graphs_are_exact_under_other_schedules(tiny, tmp_path, reference, promp
 
 
 def answer(tiny, tmp_path, ids, fault, graphs):
-    with live_tiny(
-        tmp_path, tiny, *FEW_GRAPHS, curve=CHEAP_ROWS, graphs=graphs, FAULT=fault
-    ) as server:
+    """The self-check would stop the launch, before the fault could show in a served step."""
+    options = {"curve": CHEAP_ROWS, "graphs": graphs, "FAULT": fault, "HSPARK_SELF_CHECK": "off"}
+    with live_tiny(tmp_path, tiny, *FEW_GRAPHS, **options) as server:
         return server.generate(ids, 100)["output_ids"]
 
 

@@ -12,7 +12,7 @@ def test_the_kernels_serve_exactly(tiny, tmp_path, reference, prompts):
     with live_tiny(tmp_path, tiny, curve=CHEAP_ROWS, TRITON_INTERPRET="1") as server:
         with server.steps() as greedy:
             server.assert_exact(reference, prompts[1::2], 60)
-        # So cold that sampling, which runs `draw`, has one outcome.
+        # So cold that sampling, which runs its own kernel, has one outcome.
         ids = reference.encode(prompts[-1])
         with server.steps() as sampled:
             output = server.generate(ids, 40, temperature=1e-4)["output_ids"]

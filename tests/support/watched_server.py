@@ -24,10 +24,10 @@ from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 WATCH = Path(os.environ["WATCH"])
 ALLOCATORS = "sglang.srt.mem_cache.allocator"
-DSPARKS = [  # SGLang itself imports every model's file, and with it DSpark's config
+DSPARKS = [  # SGLang itself imports every model's file, and with them some helpers of DSpark's
     "sglang_hspark.drafters.dspark",
     "hspark_patches.integration.drafters.dspark",
-    *(f"sglang.srt.speculative.dspark_components.dspark_{name}" for name in ("worker_v2", "draft")),
+    "sglang.srt.speculative.dspark_components.dspark_worker_v2",
 ]
 reads, launched, replayed, offered = HostReads(), [], [], []
 
