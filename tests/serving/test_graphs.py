@@ -31,6 +31,7 @@ def test_a_batch_beyond_the_drafters_graphs_still_verifies_in_one(
     server = live_tiny(tmp_path, tiny, *flags, "--page-size", 16, curve=CHEAP_ROWS, graphs=True)
     with server as server, server.steps() as steps:
         server.assert_exact(reference, prompts, 150)
+        server.assert_exact(reference, prompts[:1], 20)
     assert {(len(step["rows"]) > 2, step["graphs"]) for step in steps} == {
         (True, 1),
         (False, GRAPHS_A_STEP),

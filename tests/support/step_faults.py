@@ -173,7 +173,7 @@ def gpu_rounding():
         return (args[0] / scale).to(torch.float8_e4m3fn).to(scale.dtype) * scale, *args[1:]
 
     def jitter(layer, args, output):
-        return output * (1 + (torch.rand_like(output) < 0.001) / 64)
+        return output.where(torch.rand_like(output) > 0.001, output * (1 + 1 / 64))
 
     @plugin_hook(f"{CHECK}.__init__", HookType.BEFORE)
     def add_noise(check, decoder, *args):
