@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from sglang_hspark.cost.curve import CostCurve
 from sglang_hspark.errors import LaunchError
+from sglang_hspark.kinds import NONE
 from sglang_hspark.policy.calibration import Calibration
 from sglang_hspark.policy.config import CONFIGS, DSPARK, HSPARK, LONGEST_CHAIN, PAPER, PolicyConfig
 
 ALGORITHM = "HYBRID_SPARK"
+PEER = "HYBRID_SPARK_PEER"  # SGLang's own algorithm for the drafter that we would take
 SOURCES_KEY, COUNTS_KEY, LABELS_KEY = "hspark_sources", "hspark", "hspark_labels"  # in meta_info
 
 RECORD = "record"  # the policy that `hspark record` serves with
@@ -69,7 +71,7 @@ class Options(NamedTuple):
     max_step_ms: float | None = None  # None for the policy's own bound
     self_check: bool = True
     # The launch fills in the rest.
-    drafter: str = "none"  # its kind: a module of `sglang_hspark.drafters`
+    drafter: str = NONE  # one of KINDS
     gamma: int = 1  # tokens in its block
     other_backends: tuple[str, ...] = ()  # attention backends that could serve too, the best first
 
@@ -110,7 +112,7 @@ def _milliseconds(flag: Flag, given: Mapping[str, str]) -> float | None:
 
 
 def asks_for_hybrid(server_args: Any) -> bool:
-    """SGLang's raw record keeps our name; what it resolves to is DSPARK."""
+    """SGLang's raw record keeps our name; it resolves to the drafter's own algorithm."""
     return (server_args.speculative_algorithm or "").upper() == ALGORITHM
 
 

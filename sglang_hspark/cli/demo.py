@@ -17,7 +17,6 @@ from tokenizers.decoders import DecodeStream
 
 from sglang_hspark.cli.common import check_output, console, hardware, model_flags, served_tokenizer
 from sglang_hspark.cli.demo_tasks import Task, own_task, read_source, usual_tasks
-from sglang_hspark.counts import SOURCES
 from sglang_hspark.errors import InputError, ServerError
 from sglang_hspark.options import ALGORITHM, LABELS_KEY, SOURCES_KEY
 from sglang_hspark.server import Server, cause_of, serve
@@ -109,14 +108,14 @@ def _table(answers: Answers) -> Table:
         table.add_column(heading, justify="right")
     for task, by_algorithm in answers.items():
         for algorithm, (ids, _, seconds, info) in by_algorithm.items():
-            sources = info.get(SOURCES_KEY, dict.fromkeys(SOURCES, ""))
+            sources = info.get(SOURCES_KEY, {}).values() or [""] * len(STYLES)
             agreement = "same" if ids == by_algorithm[ALGORITHM].ids else "differs"
             table.add_row(
                 task,
                 algorithm,
                 f"{len(ids) / seconds:.1f}",
                 f"{info.get('spec_accept_length', 1):.2f}",
-                *(str(sources[source]) for source in SOURCES),
+                *map(str, sources),
                 str(len(ids)) if algorithm == ALGORITHM else agreement,
             )
     return table

@@ -34,7 +34,7 @@ class Load(NamedTuple):
     tier: Any
     requests: Any
     context: Any  # tokens that the requests hold between them
-    drafts: Any = True
+    drafts: Any = True  # or the share of the drafter's passes that run
     filled: Any = math.inf  # rows that hold a token, if not all. Others read and wake nothing
     after_prefill: Any = False  # a prefill ran between the last step and this one
     # The defaults of the rest are right where all the requests have the same context.
@@ -131,6 +131,9 @@ class CostCurve(
     draft_requests: list[Count] = []
     draft_ms: list[Milliseconds] = []
     draft_per_context_token_ms: Milliseconds = 0.0
+    # If it takes a pass a token, the tokens that it has without one, and the passes for the rest.
+    free_draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
+    draft_passes: Annotated[int, msgspec.Meta(ge=1, le=255)] = 1
     experts: Experts | None = None
     window: Window | None = None
     prefill_pass_ms: Milliseconds = 0.0
@@ -157,6 +160,15 @@ class CostCurve(
             return msgspec.convert(json.loads(Path(path).expanduser().read_bytes()), cls)
         except RecursionError as error:
             raise ValueError("it is nested too deeply") from error
+
+    @property
+    def drafts_serially(self) -> bool:
+        return self.draft_passes > 1 or self.free_draft_tokens > 0
+
+    def drafted_tokens(self, drafts: float, gamma: int) -> int:
+        """Of a block of `gamma`, where this share of the drafter's passes run."""
+        some = self.free_draft_tokens + round(drafts * self.draft_passes)
+        return gamma if drafts == 1 else min(some, gamma)
 
     @cached_property
     def rates(self) -> dict[str, float]:

@@ -35,8 +35,6 @@ def _ragged_mode() -> Iterator[None]:
 
 
 class DSparkDrafter(Drafter):
-    name = "DSpark"
-
     def __init__(self, launch: Launch) -> None:
         self.gamma, self._ranks = options_of(launch.server_args).gamma, launch.ranks
         drafting = envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.override(launch.greedy)
@@ -63,7 +61,7 @@ class DSparkDrafter(Drafter):
         with self._own_width():
             self._stock.init_attention_backends()
 
-    def capture_graphs(self) -> None:
+    def capture_graphs(self, target_graphs: Any) -> None:
         with self._own_width():
             self._stock.init_cuda_graphs()
         graphs = self._runner.decode_cuda_graph_runner
@@ -97,7 +95,7 @@ class DSparkDrafter(Drafter):
     def prefill(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
         return self._stock._forward_prefill(batch, publish)
 
-    def propose(self, batch: ScheduleBatch) -> Draft:
+    def propose(self, batch: ScheduleBatch, passes: int) -> Draft:
         stock, size, known = self._stock, len(batch.reqs), batch.seq_lens_cpu
         window = dspark_planner.alloc_verify_window(
             batch=batch,

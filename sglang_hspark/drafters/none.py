@@ -6,30 +6,19 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
-from torch import Tensor
 
-from hspark_kernels.pack import BatchPositions
 from sglang_hspark.drafters.interface import Draft, Drafter, Launch, Publish
 from sglang_hspark.options import options_of
 
 
 class NoDrafter(Drafter):
-    name = "no drafter"
+    passes = 0
     tapped_layers, shares_checkpoint = 0, False
     model_worker = parallel_layout = None
     runners = graph_batch_sizes = ()
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self.gamma = launch, options_of(launch.server_args).gamma
-
-    def init_attention(self) -> None:
-        """It has no attention."""
-
-    def capture_graphs(self) -> None:
-        """It has no pass to capture."""
-
-    def graph_buffers(self, batch: int) -> tuple[BatchPositions, Draft]:
-        raise KeyError(f"no graph was captured for a batch of {batch}")
 
     def prefill(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
         # SGLang has captured its prefill graphs in this mode, as for any speculative algorithm.
@@ -45,11 +34,8 @@ class NoDrafter(Drafter):
         )
         return result
 
-    def propose(self, batch: ScheduleBatch) -> Draft:
+    def propose(self, batch: ScheduleBatch, passes: int) -> Draft:
         return Draft.empty(len(batch.reqs), self.gamma, torch.device(batch.device))
-
-    def update(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> None:
-        """It has no KV."""
 
 
 load = NoDrafter

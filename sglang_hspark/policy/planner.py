@@ -21,6 +21,7 @@ from sglang_hspark.policy.budget import (
     row_costs,
 )
 from sglang_hspark.policy.config import PolicyConfig
+from sglang_hspark.policy.depth import Depths
 from sglang_hspark.policy.forecast import (
     ALONE,
     CHAIN,
@@ -63,7 +64,7 @@ class Planner:
 
     def reset(self) -> None:
         self.forecast.reset()
-        self._skipper = Skipper()
+        self._skipper, self.depths = Skipper(), Depths(self._gamma)
 
     def decide(
         self,
@@ -81,18 +82,27 @@ class Planner:
         cases = self.forecast.cases_of(pool_indices, rates.overhead)
         guess = partial(self.forecast.guess, pool_indices, overhead=rates.overhead, room=room)
 
-        best = None
-        if most.drafts and self._skips and curve.draft_ms and not fixed:
-            best = self._budget_if_drafting_pays(bounds, rates, guess(cases), cases)
-        elif most.drafts:
-            best = self._budget(bounds, rates, guess(cases)[:, :, CHAIN], drafts=True)
-        load = most._replace(drafts=best is not None)
-        if best is None:
+        drafts, best = most.drafts, None
+        if drafts and self._skips and curve.draft_ms and not fixed:
+            if curve.drafts_serially:
+                drafts = self._share_that_pays(bounds, rates, cases)
+            else:
+                best = self._budget_if_drafting_pays(bounds, rates, guess(cases), cases)
+                drafts = best is not None
+        if not curve.drafted_tokens(drafts, self._gamma):
             cases, rates = self.forecast.undrafted(cases), self._rates(curve, contexts, False)
-            best = self._budget(bounds, rates, guess(cases)[:, :, CHAIN], drafts=False)
+        best = best or self._budget(bounds, rates, guess(cases)[:, :, CHAIN], drafts)
 
-        load = load if fixed else load._replace(tier=best.tier)
+        load = most._replace(drafts=drafts, tier=most.tier if fixed else best.tier)
         return Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
+
+    def _share_that_pays(self, bounds: _Bounds, rates: Rates, cases: Ints) -> float:
+        """Of the passes of a drafter that takes one a token."""
+        curve, free = bounds.curve, min(bounds.curve.free_draft_tokens, self._gamma)
+        shares = np.arange(min(curve.draft_passes, self._gamma - free) + 1) / curve.draft_passes
+        step_ms = curve.step_ms(*bounds.most._replace(tier=len(cases), drafts=shares))
+        within = step_ms[: max(np.count_nonzero(step_ms <= bounds.most_ms), 1)]
+        return float(shares[self.depths.passes(cases, free, within, rates.row_ms)])
 
     def _budget_if_drafting_pays(
         self, bounds: _Bounds, rates: Rates, demands: Demands, cases: Ints
@@ -103,7 +113,7 @@ class Planner:
         alone = self._budget(bounds, rates, demands[:, :, ALONE], drafts=False)
         return drafted if self._skipper.drafts(drafted, alone, cases) else None
 
-    def _budget(self, bounds: _Bounds, rates: Rates, demands: Demands, drafts: bool) -> Budget:
+    def _budget(self, bounds: _Bounds, rates: Rates, demands: Demands, drafts: float) -> Budget:
         """The best tier for the `demands` [requests, scenarios, savings]."""
         row_ms, surcharge_ms = rates.row_ms if self._saves else None, 0.0
         if rates.surcharges.any():

@@ -66,7 +66,7 @@ class Plan(NamedTuple):
     price: float  # the survival at which a typical token is worth its row
     span: int  # no history in the batch is longer, with what lies before its prompt
     cases: Ints  # how the forecast saw each request
-    drafts: bool  # whether the drafter runs. If not, `propose` is given an `empty_block`
+    drafts: float  # the share of the drafter's passes that run. See `CostCurve.drafted_tokens`
     contexts: Ints  # tokens that each request holds, but for what the step in flight will add
 
     @property
@@ -265,6 +265,9 @@ class Policy:
         )
         demand = demand_of(asks)
         self._forecast.observe(plan.cases, demand, room - self._accept_lengths[plan.pool_indices])
+        if self.curve.drafts_serially:
+            drafted = self.curve.drafted_tokens(plan.drafts, self.shape.gamma)
+            self._planner.depths.observe(plan.cases, asks, graft, drafted)
         self._forecast.follow(
             pool_indices, demand[stayed], run[stayed], (accept_lengths > granted)[stayed]
         )

@@ -55,7 +55,7 @@ class Totals:
     tokens: int = 0
     request_steps: int = 0
     ms: float = 0.0
-    drafted_steps: int = 0
+    drafted_steps: float = 0  # a step counts by the share of the passes that it ran
     gaps: list[tuple[float, list[int]]] = field(default_factory=list)  # each step's ms and places
     copies: Reliability = field(default_factory=Reliability)
 
@@ -141,11 +141,12 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
             plan.pool_indices,
             list(zip(running.values(), done[plan.pool_indices].tolist(), strict=True)),
         )
-        if plan.drafts:
-            block = torch.tensor([trace.draft_ids[at] for trace, at in drafted])
-            confidence = torch.tensor([trace.draft_confidence[at] for trace, at in drafted])
-        else:
-            block, confidence = empty_block(len(pool_indices), shape.gamma, torch.device("cpu"))
+        block, confidence = empty_block(len(pool_indices), shape.gamma, torch.device("cpu"))
+        if some := curve.drafted_tokens(plan.drafts, shape.gamma):
+            block[:, :some] = torch.tensor([trace.draft_ids[at][:some] for trace, at in drafted])
+            confidence[:, :some] = torch.tensor(
+                [trace.draft_confidence[at][:some] for trace, at in drafted]
+            )
         futures = outputs[pool_indices[:, None], done[pool_indices, None] + offset]
         if isinstance(policy, Oracle):
             policy.futures = torch.from_numpy(futures[:, :-1])

@@ -2,21 +2,18 @@
 draft and without, and sample for each tier and sampling mode. What no graph covers runs eagerly."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.distributed.parallel_state import graph_capture
 from sglang.srt.model_executor.runner_backend.utils import resolve_decode_backend
-from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from hspark_kernels.pack import BatchPositions
 from sglang_hspark.drafters.interface import Draft, Drafter, Origin
+from sglang_hspark.graphs import batch_sizes, capturing
 from sglang_hspark.stages.eager import EagerStages
 from sglang_hspark.stages.interface import Outcome, Sampling, Selection, Stages
 from sglang_hspark.stages.sampling import Mode, SamplingParams
@@ -31,8 +28,7 @@ class GraphStages(Stages):
     def __init__(self, eager: EagerStages, target_graphs: Any, drafter: Drafter) -> None:
         self._eager, self._drafter = eager, drafter
         self._tiers, self._logits = target_graphs.capture_num_tokens, target_graphs.logits
-        most, sizes = eager.policy.shape.pool - 1, get_exec().graph.cuda_graph_config.decode.bs
-        self._batches = drafter.graph_batch_sizes or sorted({min(n, most) for n in sizes})
+        self._batches = drafter.graph_batch_sizes or batch_sizes(eager.policy.shape.pool - 1)
         self._origins = [Origin.NONE, Origin.GRAPH] if drafter.graph_batch_sizes else [Origin.NONE]
         self._key: _Key | None = None  # of the step in hand, unless it was selected eagerly
 
@@ -60,14 +56,14 @@ class GraphStages(Stages):
 
     def _capture(self, stream: Any) -> None:
         keys = [*map(_Key._make, product(reversed(self._batches), self._origins))]
-        with _capturing(self._by_batch, stream) as capture:
+        with capturing(self._by_batch, stream) as capture:
             for key in keys:
                 capture(("select", key), partial(self._select_eagerly, key))
             for key in keys:
                 selection = self._by_batch.replay(("select", key), None)
                 capture(("commit", key), partial(self._eager.commit, selection))
         _, draft = self._inputs(_Key(self._batches[-1], self._origins[-1]))
-        with _capturing(self._by_tier, stream) as capture:
+        with capturing(self._by_tier, stream) as capture:
             for tier, mode in product(reversed(self._tiers), Mode):
                 sampling = Sampling(mode, self._params, draft.logits)
                 capture((mode, tier), partial(self._eager.sample, self._logits[:tier], sampling))
@@ -112,9 +108,3 @@ class GraphStages(Stages):
         outcome, batch = self._by_batch.replay(("commit", self._key), None), len(selection.before)
         # A copy, since the scheduler holds on to it while the next step runs.
         return tree_map(lambda field: field[:batch].clone(), outcome)
-
-
-@contextmanager
-def _capturing(backend: Any, stream: Any) -> Iterator[Callable[[Any, Callable[[], Any]], None]]:
-    with graph_capture(stream=stream), backend.capture_session(stream):
-        yield backend.capture_one

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hspark_kernels.accept import AcceptResult
 from hspark_kernels.pack import BatchPositions, QueryOffsets, Rows
-from sglang_hspark.drafters.interface import Draft
+from sglang_hspark.drafters.interface import Draft, Verified
 from sglang_hspark.policy.policy import Proposal, Shape
 from sglang_hspark.stages.sampling import Mode, SamplingParams
 
@@ -25,6 +25,10 @@ class Buffers:
         self.query_offsets = QueryOffsets(table.new_zeros(batch), table.new_zeros(batch + 1))
         self.target_tokens = table.new_zeros(tier, dtype=torch.int64)
         self._empty = Draft.empty(batch, shape.gamma, table.device)
+
+    @property
+    def verified(self) -> Verified:
+        return Verified(self.table, self._rows, self.query_offsets, self.target_tokens)
 
     def rows(self, tier: int, first: int = 0) -> Rows:
         return Rows(*(field[first:tier] for field in self._rows))

@@ -14,9 +14,10 @@ from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 
 from hspark_kernels.pack import QueryOffsets, Rows
+from sglang_hspark.attention.layout import layout_of
 from sglang_hspark.target.interface import HiddenReader, Target, verifying_backend
 from sglang_hspark.target.memory import FAST_COLLECTIVE_ROWS, logits_dtype
-from sglang_hspark.target.tier_runner import TierRunner, layout_of
+from sglang_hspark.target.tier_runner import TierRunner
 
 
 class PackedTarget(Target):

@@ -9,20 +9,11 @@ from typing import Any
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
 
 from hspark_kernels.pack import QueryOffsets
-
-
-def graph_batch_size(tier: int, requests: int, width: int) -> int:
-    """The batch that a tier's graph is captured for. SGLang's backends deal the unused rows out
-    to the padding after the last request, which must be enough to take a width each at the most."""
-    return min(tier, requests + -(-tier // width))
-
-
-def layout_of(query_offsets: QueryOffsets, batch: int, tier: int) -> RaggedVerifyLayout:
-    starts = query_offsets.start[: batch + 1]
-    return RaggedVerifyLayout(query_offsets.length[:batch], tier, starts[:-1], starts)
+from sglang_hspark.attention.layout import graph_batch_size, layout_of
 
 
 class TierRunner(DecodeCudaGraphRunner):
@@ -63,10 +54,11 @@ class TierRunner(DecodeCudaGraphRunner):
         self.buffers.next_token_logits_buffer, self.captured_req_width = shared, self._width
 
     def get_spec_info(self, num_tokens: int) -> Any:
+        """Chains, whatever the drafter. Under EAGLE, SGLang would capture a tree's mask."""
         self.captured_req_width = self._width
-        spec_info = super().get_spec_info(num_tokens)
+        layout = self._capture_ragged_verify_layout(num_tokens)
         self.captured_req_width = 1
-        return spec_info
+        return DFlashVerifyInput(None, None, self._width, ragged_verify_layout=layout)
 
     def _capture_ragged_verify_layout(self, num_tokens: int) -> RaggedVerifyLayout:
         sample = super()._capture_ragged_verify_layout(num_tokens)

@@ -11,7 +11,7 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.spec_tp_sync import SpecTpSync, SpecTpSyncSite
 
 from hspark_kernels.pack import BatchPositions
-from sglang_hspark.drafters.interface import Drafter
+from sglang_hspark.drafters.interface import Draft, Drafter
 from sglang_hspark.policy.policy import Plan, Policy
 from sglang_hspark.stages.interface import Buffers, Stages
 from sglang_hspark.target.interface import Target
@@ -42,6 +42,17 @@ class Decoder:
         """SGLang's model runners: the target's, then the drafter's."""
         return [self.target.runner, *self.drafter.runners]
 
+    @property
+    def kv_pools(self) -> list[Any]:
+        runners = self.runners if self.drafter.has_kv else self.runners[:1]
+        return [runner.token_to_kv_pool for runner in runners]
+
+    def _draft(self, batch: ScheduleBatch, plan: Plan) -> Draft:
+        passes = round(plan.drafts * self.drafter.passes)
+        if passes or self.drafter.free_tokens:
+            return self.drafter.propose(batch, passes)
+        return self.buffers.empty_draft(len(batch.reqs))
+
     def step(
         self, plan: Plan, batch: ScheduleBatch, grammar_barrier: GrammarBarrier = None
     ) -> GenerationBatchResult:
@@ -49,7 +60,7 @@ class Decoder:
         request has a grammar or a custom logit processor."""
         buffers, anchors = self.buffers, batch.spec_info.bonus_tokens
         positions = BatchPositions(buffers.table, batch.req_pool_indices, batch.seq_lens, anchors)
-        draft = self.drafter.propose(batch) if plan.drafts else buffers.empty_draft(len(anchors))
+        draft = self._draft(batch, plan)
         selection = self.stages.select(positions, draft, plan.span, plan.tier)
         proposal, rows = selection.proposal, buffers.rows(plan.tier)
 
@@ -62,6 +73,7 @@ class Decoder:
         self.stages.sample(logits, sampling)
         self.ranks.sync(SpecTpSyncSite.DSPARK_ACCEPT_SAMPLE, buffers.target_tokens[: plan.tier])
         acceptance, seq_lens = self.stages.commit(selection)
+        self.drafter.commit(positions, acceptance.length, len(logits))
 
         self.policy.report(plan, proposal, acceptance)
         features.attach(output, acceptance)

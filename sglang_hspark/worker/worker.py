@@ -13,7 +13,9 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.spec_tp_sync import SpecTpSync, SpecTpSyncSite
 
+from sglang_hspark.attention.layout import graph_batch_size
 from sglang_hspark.drafters.interface import Drafter, Launch, Publish
+from sglang_hspark.kinds import KINDS, label_of
 from sglang_hspark.options import options_of
 from sglang_hspark.policy.policy import Shape
 from sglang_hspark.policy.tiers import GRAPH_TIER_ROWS, tiers_up_to
@@ -23,7 +25,6 @@ from sglang_hspark.stages.interface import Buffers
 from sglang_hspark.target import memory
 from sglang_hspark.target.interface import Target
 from sglang_hspark.target.packed import PackedTarget
-from sglang_hspark.target.tier_runner import graph_batch_size
 from sglang_hspark.worker import policies, reserve
 from sglang_hspark.worker.costs.timing import StepCosts
 from sglang_hspark.worker.metrics.meter import Meter
@@ -41,8 +42,11 @@ class HybridSparkWorker(BaseSpecWorker):
         self.ranks = SpecTpSync(get_dp_tp_group())
         greedy = policies.drafts_greedily(self.options)
         launch = Launch(server_args, gpu_id, nccl_port, target_worker, self.ranks, greedy)
-        kind = import_module(f"sglang_hspark.drafters.{self.options.drafter}")
-        self.drafter: Drafter = kind.load(launch)
+        self._kind = KINDS[self.options.drafter]
+        module = import_module(f"sglang_hspark.drafters.{self._kind.module}")
+        self.drafter: Drafter = module.load(launch)
+        for runner in self.drafter.runners:
+            runner.hspark_drafter = self.drafter  # for the patch `weight_updates`
         width = get_spec().speculative_num_draft_tokens
         self.target: Target = PackedTarget(target_worker, width, self.drafter.update)
         # SGLang reads these.
@@ -58,9 +62,10 @@ class HybridSparkWorker(BaseSpecWorker):
         policy = policies.build_policy(self.options, shape, table.device)
         padded = graph_batch_size(shape.row_cap, runner.max_running_requests, target.width)
         buffers = Buffers(shape, table, padded + shape.pool)
+        self.drafter.attach(buffers.verified)
         self.eager = EagerStages(policy, buffers)
         parts = self.drafter, target, policy, self.eager, buffers
-        self.decoder = Decoder(*parts, self.ranks, Meter())
+        self.decoder = Decoder(*parts, self.ranks, Meter(label_of(self.options.drafter)))
 
         tiers = tiers_up_to(shape.row_cap, GRAPH_TIER_ROWS).tolist()
         self.self_check = SelfCheck(self.decoder, tiers)
@@ -92,7 +97,7 @@ class HybridSparkWorker(BaseSpecWorker):
     def init_cuda_graphs(self) -> None:
         """The last stage of SGLang's start-up, so the first at which a step can be timed."""
         decoder, policy, graphs = self.decoder, self.decoder.policy, self.target.graphs
-        self.drafter.capture_graphs()
+        self.drafter.capture_graphs(graphs)
         if graphs:
             decoder.stages = GraphStages(self.eager, graphs, self.drafter)
         with torch.get_device_module(decoder.device).stream(self.model_runner.forward_stream):
@@ -101,7 +106,7 @@ class HybridSparkWorker(BaseSpecWorker):
         beside = " and the lookup" if policy.shape.drafter else ", so the lookup alone"
         logger.info(
             "HYBRID_SPARK: %s, chains of up to %d tokens, %d rows a step at the most, %s, %s",
-            self.drafter.name + beside,
+            self._kind.name + beside,
             policy.shape.chain,
             policy.shape.row_cap,
             "in graphs" if graphs else "without graphs",
@@ -149,7 +154,13 @@ class HybridSparkWorker(BaseSpecWorker):
     # The rest answers the scheduler's questions.
 
     def _draft_model_runners(self) -> tuple[Any, ...]:
-        return tuple(self.drafter.runners)
+        return tuple(self.drafter.runners) * self.drafter.has_kv
+
+    @property
+    def last_shared_read_runner(self) -> Any:
+        """The scheduler changes the table of slots once this runner has read it. A draft runner
+        gives no early signal, so it then waits for the whole step."""
+        return self.drafter.runners[0] if self.drafter.runs_in_commit else self.model_runner
 
     def weight_update_runners(self) -> list[tuple[str, Any]]:
         return [("draft", runner) for runner in self.drafter.runners]

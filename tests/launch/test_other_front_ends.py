@@ -31,5 +31,6 @@ def test_an_openai_call_passes_through(algorithm, raw):
 )
 def test_the_scheduler_turns_away_options_that_nobody_checked(custom):
     req = SimpleNamespace(sampling_params=SimpleNamespace(custom_params=custom))
-    assert next(iter(custom)) in _check_in_scheduler(None, req, True)
-    assert _check_in_scheduler(None, req, True) is None
+    assert next(iter(custom)) in _check_in_scheduler(None, None, req)
+    req.sampling_params.custom_params = None
+    assert _check_in_scheduler(None, None, req) is None

@@ -157,7 +157,7 @@ def test_a_drafter_that_does_not_fit_is_refused(launch, tiny, tmp_path, change, 
 
 def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
     assert "cannot read the drafter" in refusal(launch, drafter=tmp_path)
-    assert "no Markov head" in refusal(launch, drafter=tiny / "target")
+    assert "is a Qwen3ForCausalLM" in refusal(launch, drafter=tiny / "target")
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,6 @@ def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
         "--tokenizer-worker-num 2",
         "--disaggregation-mode decode",
         "--speculative-use-block-verification",
-        "--speculative-num-draft-tokens 8",
         "--speculative-hspark-max-step-ms 0",
         "--speculative-hspark-max-step-ms soon",
         "--attention-backend torch_native",

@@ -54,8 +54,10 @@ def _as_if_on_cuda(original: Callable[[Any], None], server_args: Any) -> None:
     declare_resolution(server_args, CPU_BACKEND, device=device)
 
 
-def _prepare_dspark(algorithm: Any, server_args: Any) -> None:
+def _prepare_drafter(algorithm: Any, server_args: Any) -> None:
     """Only now, so that a server with no such drafter does not import it."""
+    if algorithm.is_eagle():
+        install("cpu.eagle")
     if algorithm.is_dspark() and get_spec().speculative_draft_model_path is not None:
         install("cpu.dspark", "cpu.dspark_kernels")
 
@@ -70,7 +72,14 @@ def _share_cores(**_: Any) -> None:
 HOOKS = [
     Hook("srt.arg_groups.serving_hook.handle_missing_default_values", "before", _defaults),
     Hook("srt.arg_groups.speculative_hook._handle_dspark", "around", _as_if_on_cuda),
-    Hook("srt.speculative.spec_info.SpeculativeAlgorithm.create_worker", "before", _prepare_dspark),
+    Hook(
+        "srt.speculative.spec_info.SpeculativeAlgorithm.create_worker", "before", _prepare_drafter
+    ),
+    Hook(
+        "srt.arg_groups.speculative_hook._disable_overlap_schedule_for_cpu",
+        "replace",
+        lambda _: None,
+    ),
     Hook("srt.distributed.bootstrap._bind_threads_if_cpu", "replace", lambda **_: None),
     Hook("srt.distributed.bootstrap._init_cpu_threads_env", "replace", _share_cores),
 ]

@@ -58,6 +58,12 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def get_default_attention_backend(self) -> str:
         return CPU_BACKEND
 
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm in ("DFLASH", "EAGLE", "EAGLE3")
+
+    def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
+        return backend == CPU_BACKEND
+
     def get_speculative_cache_locs_fn(self) -> Callable[..., Tensor]:
         return _cache_locs
 

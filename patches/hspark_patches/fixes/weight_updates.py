@@ -30,5 +30,10 @@ def _select(original: Callable[[Any, str], Any], updater: Any, selector: str = "
     return original(updater, selector)
 
 
+def _refresh(_: Any, updater: Any, *args: Any, **kwargs: Any) -> None:
+    if drafter := getattr(updater.get_model_runner(), "hspark_drafter", None):
+        drafter.refresh()
+
+
 _MANAGER = "srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-HOOKS = [Hook(f"{_MANAGER}._select_runners", "around", _select)]
+HOOKS = [Hook(f"{_MANAGER}._select_runners", "around", _select), *after_each_update(_refresh)]

@@ -20,17 +20,19 @@ from sglang.srt.arg_groups.overrides import (
     declare_resolution,
     model_config_of,
     resolving_view,
-    use_mla_backend,
 )
+from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_platform
 
 from sglang_hspark.attention import choice
 from sglang_hspark.attention.choice import ANOTHER_ALGORITHM, Attention
 from sglang_hspark.errors import LaunchError
-from sglang_hspark.options import ALGORITHM, MAX_CHAIN, options_of
+from sglang_hspark.options import ALGORITHM, MAX_CHAIN, Options, options_of
 
-Changes = dict[str, Any]  # values for fields of ServerArgs
+logger = logging.getLogger(__name__)
+
+Changes = dict[str, Any]  # values for fields of ServerArgs, or of our Options
 Adjust = Callable[[Any], None]  # SGLang's `handle_model_specific_adjustments`
 
 _REJECTED = "is one that SGLang does not use for this model with these flags"
@@ -47,13 +49,36 @@ def choose_for_target(server_args: Any, adjust: Adjust) -> None:
     declare_resolution(server_args, ALGORITHM, **trial.naming(backend))
     others = tuple(other for other in working if other != backend)
     server_args._hspark_options = options_of(server_args)._replace(other_backends=others)
-    if (chunk := _chunk(server_args)) and model_config_of(server_args).context_len <= chunk:
+    if (chunk := _chunk(model := model_config_of(server_args))) and model.context_len <= chunk:
         # The pool of the chunked layers would save nothing, and verify graphs cannot address it.
         declare_resolution(server_args, ALGORITHM, disable_hybrid_swa_memory=True)
 
 
-def choose_for_drafter(server_args: Any, config: Any) -> None:
-    """`config` is the drafter's. It takes a backend that was named for the target if it can."""
+def choose_for_tiers(server_args: Any, model: Any) -> None:
+    """For a drafter that runs over the target's uneven rows. `model` is its ModelConfig. A backend
+    that was named for stock EAGLE may not take those, and then gives way."""
+    cfg = resolving_view(server_args)
+    attention = _of_model(server_args, model)._replace(page_size=cfg.page_size)
+    working = [b for b in choice.RAGGED_BACKENDS if not choice.ragged_obstacle(b, attention)]
+    named = cfg.speculative_draft_attention_backend
+    backend = _best_for_drafter(working, named or attention_backends_of(server_args)[0])
+    if named not in (None, backend):
+        obstacle = choice.ragged_obstacle(named, attention)
+        logger.warning("The drafter runs on %s, as %s %s.", backend, named, obstacle)
+    declare_resolution(server_args, ALGORITHM, speculative_draft_attention_backend=backend)
+
+
+def _best_for_drafter(working: list[str], wanted: str | None) -> str:
+    if not working:
+        raise LaunchError(
+            "no attention backend can run the drafter", "pass --speculative-draft-model-path none"
+        )
+    return wanted if wanted and wanted in working else working[0]
+
+
+def choose_for_blocks(server_args: Any, config: Any) -> None:
+    """For a drafter whose passes are blocks of one length. `config` is its own. It takes a backend
+    that was named for the target if it can."""
     cfg = resolving_view(server_args)
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     own = getattr(config, "dflash_config", None) or {}
@@ -63,17 +88,13 @@ def choose_for_drafter(server_args: Any, config: Any) -> None:
     )
     working = [b for b in choice.DRAFT_BACKENDS if not choice.kernel_obstacle(b, attention)]
     named = cfg.speculative_draft_attention_backend
-    if not working:
-        raise LaunchError(
-            "no attention backend can run the drafter", "pass --speculative-draft-model-path none"
-        )
+    given = attention_backends_of(server_args)[0]  # the raw record holds what the user typed
+    backend = _best_for_drafter(working, named or given)
     if named and named not in working:
         raise LaunchError(
             f"the drafter's attention backend {named} {choice.kernel_obstacle(named, attention)}",
             f"pass --speculative-draft-attention-backend {working[0]}",
         )
-    given = attention_backends_of(server_args)[0]  # the raw record holds what the user typed
-    backend = named or (given if given in working else working[0])
     declare_resolution(server_args, ALGORITHM, speculative_draft_attention_backend=backend)
 
 
@@ -135,7 +156,7 @@ class _Trial:
             (
                 attention.latent,
                 f"pass {MAX_CHAIN.option} {narrow - 1}",
-                {"speculative_num_draft_tokens": narrow},
+                {"max_chain": narrow - 1},
             ),
             (attention.float32, "pass --dtype bfloat16", {"dtype": "bfloat16"}),
             (True, "pass --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8_e4m3"}),
@@ -157,7 +178,9 @@ class _Trial:
         rebuild, state = self.server_args.__reduce__()  # `copy` would drop what is resolved so far
         record = rebuild(*state)
         record._resolved_overrides = list(record._resolved_overrides)
-        declare_resolution(record, ALGORITHM, **changes)
+        ours = {field: value for field, value in changes.items() if field in Options._fields}
+        record._hspark_options = options_of(self.server_args)._replace(**ours)
+        declare_resolution(record, ALGORITHM, **{f: changes[f] for f in changes.keys() - ours})
         return record
 
     def _resolve(self, record: Any) -> None:
@@ -198,14 +221,17 @@ def _of_launch(cfg: Any) -> Attention:
 
 
 def _of_target(server_args: Any) -> Attention:
-    cfg, model = resolving_view(server_args), model_config_of(server_args)
-    text, chunk = model.hf_text_config, _chunk(server_args)
+    return _of_model(server_args, model_config_of(server_args))
+
+
+def _of_model(server_args: Any, model: Any) -> Attention:
+    cfg, text, chunk = resolving_view(server_args), model.hf_text_config, _chunk(model)
     is_grok = model.hf_config.architectures[0].startswith("Grok1")  # whose cap has a default
     return _of_launch(cfg)._replace(
         head_sizes=frozenset(
             [(model.head_dim, model.v_head_dim), (model.swa_head_dim, model.swa_v_head_dim)]
         ),
-        latent=use_mla_backend(server_args),
+        latent=model.attention_arch == AttentionArch.MLA,
         mixed_heads=hasattr(text, "attention_other_setting")
         or model.get_swa_num_kv_heads(1) != model.get_num_kv_heads(1),
         sinks=model.has_attention_sinks,
@@ -215,12 +241,11 @@ def _of_target(server_args: Any) -> Attention:
         chunks_on_host=model.is_local_attention_model
         and cfg.cuda_graph_config.decode.backend == "disabled",
         page_size=None,  # SGLang fits it to the target's backend
-        width=cfg.speculative_num_draft_tokens or options_of(server_args).max_chain + 1,
+        width=options_of(server_args).max_chain + 1,
     )
 
 
-def _chunk(server_args: Any) -> int | None:
+def _chunk(model: Any) -> int | None:
     """Other models have `attention_chunk_size` in their configs too, but no chunks."""
-    model = model_config_of(server_args)
     is_chunked = model.hf_config.architectures[0].startswith("Llama4")
     return model.attention_chunk_size if is_chunked else None

@@ -5,12 +5,16 @@ request's end. It would also repeat our counts, step by step, in every streamed 
 when a worker can report what it proposed, and customised info can be summed.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from sglang_hspark.counts import Counts
 from sglang_hspark.hooks import Hook
-from sglang_hspark.options import COUNTS_KEY, LABELS_KEY, SOURCES_KEY
+from sglang_hspark.kinds import label_of
+from sglang_hspark.options import COUNTS_KEY, LABELS_KEY, SOURCES_KEY, options_of
+
+logger = logging.getLogger(__name__)
 
 
 def _sum_counts(
@@ -28,9 +32,10 @@ def _sum_counts(
         return
     steps = list(filter(None, info[COUNTS_KEY][index]))
     state.hspark_counts = counts = getattr(state, "hspark_counts", Counts()).plus(steps)
-    meta_info[SOURCES_KEY] = counts.sources
+    label = label_of(options_of(manager.server_args).drafter)
+    meta_info[SOURCES_KEY] = counts.sources(label)
     if finish_reason is not None:
-        meta_info[COUNTS_KEY] = counts.summary()
+        meta_info[COUNTS_KEY] = counts.summary(label)
     if (state.obj.sampling_params.get("custom_params") or {}).get(LABELS_KEY):
         labels = "".join(Counts._make(step).labels for step in steps)
         meta_info[LABELS_KEY] = state.hspark_labels = getattr(state, "hspark_labels", "") + labels
@@ -54,7 +59,7 @@ def _report_step(
 ) -> None:
     decoder = reporter.scheduler.draft_worker.decoder
     step, unlogged = decoder.meter.last, decoder.meter.unlogged
-    emitted, requests = sum(step.sources.values()), step.total("chains")
+    emitted, requests = sum(step.sources().values()), step.total("chains")
     reporter.num_generated_tokens += emitted - num_generated_tokens
     if not requests:
         return
@@ -69,6 +74,11 @@ def _report_step(
     if reporter.current_scheduler_metrics_enabled:
         decoder.meter.export(reporter.metrics_collector.labels)
     original(reporter, in_graph, running_batch, emitted)
+    # SGLang has just written its line. Only under DSPARK does it ask for our part of that.
+    if not reporter.spec_num_forward_ct and decoder.meter.unlogged.total("chains"):
+        line = decoder.meter.log_line()
+        if reporter.is_stats_logging_rank:
+            logger.info("Decode batch, %s", line)
 
 
 _MANAGER = "srt.managers.tokenizer_manager.TokenizerManager"

@@ -72,12 +72,12 @@ def _check(manager: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
     obj.sampling_params = obj.sampling_params | {"custom_params": custom}
 
 
-def _check_in_scheduler(refusal: str | None, req: Any, enable_overlap: bool) -> str | None:
-    """A gRPC front end may hand it requests that no tokenizer manager has seen."""
+def _check_in_scheduler(refusal: str | None, scheduler: Any, req: Any) -> str | None:
+    """A gRPC front end may hand it requests that no tokenizer manager has seen. We join the one
+    check that it runs under every algorithm."""
     try:
         RequestOptions.of(req.sampling_params.custom_params)
     except ValueError as error:
-        req.sampling_params.custom_params = None  # it is still prefilled, for one token
         return str(error)
     return refusal
 
@@ -86,5 +86,9 @@ _MANAGER = "srt.managers.tokenizer_manager.TokenizerManager"
 HOOKS = [
     Hook(f"{_MANAGER}.generate_request", "around", _generate),
     Hook(f"{_MANAGER}._create_tokenized_object", "before", _check),
-    Hook("srt.speculative.dflash_utils.validate_dflash_request", "after", _check_in_scheduler),
+    Hook(
+        "srt.dllm.mixin.scheduler.SchedulerDllmMixin.validate_dllm_request",
+        "after",
+        _check_in_scheduler,
+    ),
 ]

@@ -39,16 +39,13 @@ def _admit(decoder: Decoder, load: Load) -> torch.Tensor:
 def _kv_tokens(decoder: Decoder) -> int:
     """The slots that every KV pool has. Where all of a model's layers have a sliding window, its
     pool gives a `size` of 0, which is that of its part for full attention."""
-    sizes = [each.token_to_kv_pool.size for each in decoder.runners]
+    sizes = [pool.size for pool in decoder.kv_pools]
     return min(filter(None, [*sizes, decoder.target.runner.max_total_num_tokens]))
 
 
 def _spread(decoder: Decoder, slots: torch.Tensor) -> None:
     """Fills `slots` [requests, context] of the slot table, in whole pages."""
-    pools, page = (
-        [each.token_to_kv_pool for each in decoder.runners],
-        decoder.target.runner.page_size,
-    )
+    pools, page = decoder.kv_pools, decoder.target.runner.page_size
     if not any(pool.post_capture_active for pool in pools):  # else it has no memory yet
         whole = slots[:, : slots.shape[1] // page * page]
         spread = torch.arange(whole.numel(), device=slots.device).view(whole.shape)
@@ -92,7 +89,7 @@ def measure(
         width=decoder.target.width,
         requests=decoder.target.runner.max_running_requests,
         context=max(shape.context - decoder.target.width - 1, shape.context // 2),
-        drafter=shape.drafter,
+        drafter=decoder.drafter.passes > 0,
         kv_tokens=_kv_tokens(decoder),
     )
     return measure_curve(partial(_time_step, decoder), limits, experts, window)

@@ -44,7 +44,7 @@ class StepCosts:
         tier_tokens = given.tier_tokens if given else 1
         tier_tokens = GRAPH_TIER_ROWS if decoder.target.graphs else tier_tokens
         curve = given or self._first_curve(decoder, options.policy, tier_tokens)
-        curve = msgspec.structs.replace(curve, tier_tokens=tier_tokens)
+        curve = msgspec.structs.replace(curve, tier_tokens=tier_tokens, **_passes(decoder))
         self._policy.curve = curve
         self._refiner = None if given else Refiner(curve, decoder.policy.shape.context)
 
@@ -67,7 +67,8 @@ class StepCosts:
                 curve = msgspec.structs.replace(table, tier_tokens=tier_tokens, window=window)
             else:
                 curve = probes.measure(decoder, tier_tokens, experts, window)
-            curve = self._ranks.broadcast_object(with_first_guess(curve), src=0)
+            curve = msgspec.structs.replace(with_first_guess(curve), **_passes(decoder))
+            curve = self._ranks.broadcast_object(curve, src=0)
             measured = f"measured in {time.perf_counter() - start:.1f} s"
             origin = "taken from DSpark's table" if table else measured
             if self._leads and self._cache.save(curve):
@@ -91,6 +92,12 @@ class StepCosts:
             self._policy.curve = self._ranks.broadcast_object(curve, src=0)
             if self._leads:
                 self._cache.save_soon(curve)
+
+
+def _passes(decoder: Decoder) -> dict[str, Any]:
+    """What a curve says of how the drafter's time divides."""
+    drafter = decoder.drafter
+    return {"draft_passes": max(drafter.passes, 1), "free_draft_tokens": drafter.free_tokens}
 
 
 def _window(runner: Any) -> Window | None:

@@ -15,7 +15,9 @@ _HELP = {
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, label: str) -> None:
+        """`label` is the draft model's."""
+        self._label = label
         self.last = self.unlogged = Counts()
         self._series: dict[str, Any] = {}
 
@@ -24,7 +26,7 @@ class Meter:
 
     def log_line(self) -> str:
         """Of the steps since the last one."""
-        summary, self.unlogged = self.unlogged.summary(), Counts()
+        summary, self.unlogged = self.unlogged.summary(self._label), Counts()
         parts = [
             f"{kind} {'/'.join(STAGES)}: {'/'.join(str(summary[stage][kind]) for stage in STAGES)}"
             for kind in summary["drafted"]
@@ -36,8 +38,8 @@ class Meter:
 
     def export(self, labels: dict[str, Any]) -> None:
         """The last step, under SGLang's own `labels`."""
-        self._series = self._series or _series(labels)
-        for name, value in self.last.summary().items():
+        self._series = self._series or _series(labels, self._label)
+        for name, value in self.last.summary(self._label).items():
             if isinstance(value, dict):
                 for kind, count in value.items():
                     self._series[name][kind].inc(count)
@@ -45,11 +47,11 @@ class Meter:
                 self._series[name].set(value)
 
 
-def _series(labels: dict[str, Any]) -> dict[str, Any]:
+def _series(labels: dict[str, Any], drafter: str) -> dict[str, Any]:
     from prometheus_client import Counter, Gauge  # only once SGLang has chosen their folder
 
     series: dict[str, Any] = {}
-    for name, value in Counts().summary().items():
+    for name, value in Counts().summary(drafter).items():
         if isinstance(value, dict):
             unit, label = ("_tokens", "drafter") if name in STAGES else ("", "kind")
             counter = Counter(f"sglang:hspark_{name}{unit}_total", _HELP[name], [*labels, label])

@@ -55,7 +55,7 @@ class SelfCheck:
             return
         decoder, runner, start = self._decoder, self._decoder.target.runner, time.perf_counter()
         shape, device = decoder.policy.shape, torch.get_device_module(decoder.device)
-        pools = runner.token_to_kv_pool_allocator, *(r.token_to_kv_pool for r in decoder.runners)
+        pools = runner.token_to_kv_pool_allocator, *decoder.kv_pools
         slots = min(pool.size for pool in pools)
         limits = Limits(shape.context, slots, runner.page_size, shape.gamma + 1)
         if requests := requests_of(self._rows, self._taps.spans, limits):

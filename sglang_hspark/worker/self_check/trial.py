@@ -87,7 +87,7 @@ class Trials:
             policy.admit(pool_index, history, anchor, policy.shape.context)
         policy.narrow(pool_indices, [len(chain.tokens) for chain in chains])
         plan = policy.plan(pool_indices, tier)
-        plan = plan._replace(drafts=plan.drafts and drafts)
+        plan = plan._replace(drafts=plan.drafts * drafts)
 
         stages = _Dictated(decoder, chains if dictated else None)
         batch = dummy_batch(decoder.target.runner, anchors, [chain.context for chain in chains])

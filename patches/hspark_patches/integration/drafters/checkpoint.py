@@ -1,4 +1,4 @@
-"""Finds the drafter's checkpoint, and says of which kind it is."""
+"""Finds the drafter's checkpoint."""
 
 import logging
 from contextlib import nullcontext, suppress
@@ -8,18 +8,31 @@ from sglang.srt.arg_groups import speculative_hook
 from sglang.srt.arg_groups.model_path_hook import check_gguf_file, is_mistral_native_format
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 
+from hspark_patches.integration.drafters.recognition import carries_mtp_head, kind_of
 from sglang_hspark.drafters.known import KNOWN, NO_DRAFTER, known_drafter
+from sglang_hspark.kinds import NONE
 from sglang_hspark.options import ALGORITHM
 
 logger = logging.getLogger(__name__)
 
 
-def kind_of(server_args: Any) -> str:
-    path = resolving_view(server_args).speculative_draft_model_path
-    return "none" if path in (None, NO_DRAFTER) else "dspark"
+def find(server_args: Any) -> str:
+    """The kind of the drafter that the launch names, or else of the one that suits its model."""
+    cfg = resolving_view(server_args)
+    if cfg.speculative_draft_model_path == NO_DRAFTER:
+        return NONE
+    if cfg.speculative_draft_model_path is None:
+        # A model may have both. DSpark takes no number of steps, so such a flag asks for MTP.
+        has_head = carries_mtp_head(server_args)
+        if not (has_head and (cfg.speculative_num_steps or 1) > 1):
+            pick_dspark(server_args, hybrid=True)
+        if cfg.speculative_draft_model_path is None:
+            return "mtp" if has_head else NONE
+    load_as_stored(server_args)
+    return kind_of(server_args)
 
 
-def pick(server_args: Any, hybrid: bool) -> None:
+def pick_dspark(server_args: Any, hybrid: bool) -> None:
     """Where the launch names none. If not `hybrid`, it is for stock DSPARK."""
     if not hybrid and speculative_hook._target_checkpoint_bundles_dspark_draft(server_args):
         return

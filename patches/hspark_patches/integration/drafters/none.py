@@ -6,9 +6,9 @@ from typing import Any
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 
 from sglang_hspark.hooks import Hook
+from sglang_hspark.kinds import NONE
 from sglang_hspark.options import ALGORITHM, asks_for_hybrid, options_of
 
-SGLANG_ALGORITHM = "DSPARK"  # the only one under which it verifies chains of uneven length
 PATCHES = ("integration.drafters.none",)
 RUNNING_REQUESTS = 48  # SGLang's default under any speculative algorithm
 
@@ -29,7 +29,7 @@ def resolve(server_args: Any, handle: Callable[[Any], None]) -> int:
 
 def _skip_drafter(original: Callable[[Any], None], server_args: Any) -> None:
     """SGLang would insist on one."""
-    if not (asks_for_hybrid(server_args) and options_of(server_args).drafter == "none"):
+    if not (asks_for_hybrid(server_args) and options_of(server_args).drafter == NONE):
         original(server_args)
 
 

@@ -9,46 +9,43 @@ from sglang.srt.environ import envs
 from hspark_kernels.lookup import LONGEST_HISTORY
 from sglang_hspark.attention.choice import ANOTHER_ALGORITHM
 from sglang_hspark.errors import LaunchError
-from sglang_hspark.options import MAX_CHAIN
 
-# ServerArgs fields that must keep their defaults, with what to do instead where there is a way.
-FLAGS = {
-    "attn_cp_size": "",
-    "attn_dp_size": "",
-    "dcp_size": "",
-    "disaggregation_mode": "",
-    "dllm_algorithm": "",
-    "enable_dp_attention": "",
-    "enable_hierarchical_cache": "",
-    "enable_hisparse": "",
-    "enable_lora": "",
-    "enable_mixed_chunk": "",
-    "enable_pdmux": "",
-    "enable_prefill_cp": "",
-    "enable_return_aux_hidden_states": "",
-    "enable_two_batch_overlap": "",
-    "enable_unified_memory": "",
-    "enable_watermark": "",
-    "lora_paths": "",
-    "moe_a2a_backend": "",
-    "moe_dense_tp_size": "",
-    "pp_size": "",
-    "rl_on_policy_target": "",
-    "speculative_accept_threshold_acc": "",
-    "speculative_accept_threshold_single": "",
-    "speculative_adaptive": "",
-    "speculative_num_draft_tokens": f" and use {MAX_CHAIN.option}",
-    "speculative_use_block_verification": "",
-    "tokenizer_worker_num": "",
-}
+# ServerArgs fields that must keep their defaults.
+FLAGS = (
+    "attn_cp_size",
+    "attn_dp_size",
+    "dcp_size",
+    "disaggregation_mode",
+    "dllm_algorithm",
+    "enable_dp_attention",
+    "enable_hierarchical_cache",
+    "enable_hisparse",
+    "enable_lora",
+    "enable_mixed_chunk",
+    "enable_pdmux",
+    "enable_prefill_cp",
+    "enable_return_aux_hidden_states",
+    "enable_two_batch_overlap",
+    "enable_unified_memory",
+    "enable_watermark",
+    "lora_paths",
+    "moe_a2a_backend",
+    "moe_dense_tp_size",
+    "pp_size",
+    "rl_on_policy_target",
+    "speculative_accept_threshold_acc",
+    "speculative_accept_threshold_single",
+    "speculative_use_block_verification",
+    "tokenizer_worker_num",
+)
 VARIABLES = ("SGLANG_DSPARK_USE_GREEDY_DRAFT", "SGLANG_RUST_SERVER", "SGLANG_SIMULATE_ACC_LEN")
 
 
 def check_flags(server_args: Any) -> None:
     defaults = type(server_args)(model_path=server_args.model_path)
-    for field, instead in FLAGS.items():
+    for field in FLAGS:
         if (getattr(server_args, field) or None) != (getattr(defaults, field) or None):
-            raise LaunchError(f"--{field.replace('_', '-')} is not supported", f"drop it{instead}")
+            raise LaunchError(f"--{field.replace('_', '-')} is not supported", "drop it")
     for name in VARIABLES:
         if (variable := getattr(envs, name)).get() != variable.default:
             raise LaunchError(f"{name} is not supported", "unset it")

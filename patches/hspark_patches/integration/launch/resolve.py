@@ -5,6 +5,7 @@ SGLang can register a custom algorithm, but then misses some thirty comparisons 
 This goes when a registered algorithm can inherit from a built-in one.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -17,14 +18,18 @@ from hspark_patches.integration.launch import refusals
 from hspark_patches.integration.launch.flags import command_line_flags
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.hooks import Hook
+from sglang_hspark.kinds import KINDS, NONE
 from sglang_hspark.options import (
     ALGORITHM,
     FLAGS,
     MAX_CHAIN,
+    PEER,
     Options,
     asks_for_hybrid,
     options_of,
 )
+
+logger = logging.getLogger(__name__)
 
 
 def _resolve(original: Callable[[Any], None], server_args: Any) -> None:
@@ -38,11 +43,17 @@ def _resolve(original: Callable[[Any], None], server_args: Any) -> None:
                 f"drop it, or pass --speculative-algorithm {ALGORITHM}",
             )
         else:
+            if _asks_for_peer(server_args):
+                declare_resolution(server_args, PEER, speculative_algorithm="DSPARK")
             original(server_args)
     except LaunchError as error:
         if flags is None:
             raise
         raise SystemExit(str(error)) from None
+
+
+def _asks_for_peer(server_args: Any) -> bool:
+    return (server_args.speculative_algorithm or "").upper() == PEER
 
 
 def _resolve_hybrid(
@@ -56,6 +67,22 @@ def _resolve_hybrid(
     refusals.check_resolved(server_args)
 
 
+def _resolve_kind(server_args: Any) -> None:
+    """Before the first step that goes by the algorithm's name."""
+    if not ((hybrid := asks_for_hybrid(server_args)) or _asks_for_peer(server_args)):
+        return
+    cfg, kind = resolving_view(server_args), checkpoint.find(server_args)
+    declare_resolution(server_args, ALGORITHM, speculative_algorithm=KINDS[kind].algorithm)
+    if not hybrid:
+        if kind == NONE:
+            raise LaunchError("the model has no drafter", "pass --speculative-draft-model-path")
+        return
+    server_args._hspark_options = options_of(server_args)._replace(drafter=kind)
+    if (cfg.speculative_eagle_topk or 1) > 1:
+        logger.warning("%s drafts a chain, so it takes a top-k of 1.", ALGORITHM)
+        declare_resolution(server_args, ALGORITHM, speculative_eagle_topk=1)
+
+
 def _resolve_model(original: Callable[[Any], None], server_args: Any) -> None:
     """The first step at which SGLang would pick an attention backend."""
     if asks_for_hybrid(server_args):
@@ -66,18 +93,19 @@ def _resolve_model(original: Callable[[Any], None], server_args: Any) -> None:
 
 def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
     """Stock DSPARK gets a known drafter too, where it would otherwise refuse to start."""
-    cfg, hybrid = resolving_view(server_args), asks_for_hybrid(server_args)
-    is_dspark = str(cfg.speculative_algorithm).upper() == "DSPARK"
-    if is_dspark and cfg.speculative_draft_model_path is None:
-        checkpoint.pick(server_args, hybrid)
-    if not hybrid:
+    if not asks_for_hybrid(server_args):
+        cfg = resolving_view(server_args)
+        is_dspark = str(cfg.speculative_algorithm).upper() == "DSPARK"
+        if is_dspark and cfg.speculative_draft_model_path is None:
+            checkpoint.pick_dspark(server_args, hybrid=False)
         return original(server_args)
-    options = options_of(server_args)._replace(drafter=checkpoint.kind_of(server_args))
-    server_args._hspark_options = options
-    kind = drafters.kind(options.drafter)
+    options = options_of(server_args)
+    kind = drafters.module_of(options.drafter)
     install(*kind.PATCHES)
-    declare_resolution(server_args, ALGORITHM, speculative_algorithm=kind.SGLANG_ALGORITHM)
-    gamma = kind.resolve(server_args, original)
+    if (gamma := kind.resolve(server_args, original)) < 1:
+        raise LaunchError(
+            "the drafter's block has no tokens", "raise --speculative-num-draft-tokens to 2 or more"
+        )
     if options.max_chain < gamma:
         raise LaunchError(
             f"{MAX_CHAIN.option} is {options.max_chain}, less than the drafter's block of "
@@ -89,6 +117,7 @@ def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
 
 
 HOOKS = [
+    Hook("srt.arg_groups.memory_hook.handle_gpu_memory_settings", "before", _resolve_kind),
     Hook("srt.arg_groups.pipeline.run_resolution_pipeline", "around", _resolve),
     Hook("srt.arg_groups.model_hook.handle_model_specific_adjustments", "around", _resolve_model),
     Hook("srt.arg_groups.speculative_hook.handle_speculative_decoding", "around", _resolve_drafter),

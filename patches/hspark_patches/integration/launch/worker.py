@@ -14,7 +14,7 @@ def _create_worker(original: Callable[[Any, Any], type], algorithm: Any, server_
         return original(algorithm, server_args)
     from sglang_hspark.worker.worker import HybridSparkWorker
 
-    install(*SCHEDULER, *drafters.kind(options_of(server_args).drafter).PATCHES)
+    install(*SCHEDULER, *drafters.module_of(options_of(server_args).drafter).PATCHES)
     return HybridSparkWorker
 
 
