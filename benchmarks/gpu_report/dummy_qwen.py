@@ -1,4 +1,4 @@
-"""Qwen3-4B's shape with random weights, and a drafter of five such layers."""
+"""Qwen3-4B's shape with random weights, and a drafter of each kind for it."""
 
 import json
 from pathlib import Path
@@ -23,23 +23,47 @@ TARGET = {
 }
 
 
-def write_models(folder: Path, changes: dict[str, Any]) -> list[str]:
-    """The flags that serve them. `changes` are to the target's shape, which the drafter follows."""
-    target = TARGET | changes
+def drafter_of(kind: str, target: dict[str, Any]) -> dict[str, Any]:
+    """Its config. Each has the size that is usual for its kind."""
     layers = target["num_hidden_layers"]
     tapped = list(range(1, layers, 8))
-    drafter = target | {
-        "architectures": ["Qwen3DSparkModel"],
-        "num_hidden_layers": len(tapped),
-        "block_size": 7,
-        "mask_token_id": target["vocab_size"] - 1,
-        "target_layer_ids": tapped,
-        "num_target_layers": layers,
-        "markov_rank": min(256, target["hidden_size"]),
-        "markov_head_type": "vanilla",
-        "enable_confidence_head": True,
-        "confidence_head_with_markov": True,
+    taps = {"mask_token_id": target["vocab_size"] - 1, "target_layer_ids": tapped}
+    block = {"num_hidden_layers": len(tapped), "num_target_layers": layers}
+    own = {
+        "dspark": block
+        | taps
+        | {
+            "architectures": ["Qwen3DSparkModel"],
+            "block_size": 7,
+            "markov_rank": min(256, target["hidden_size"]),
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": True,
+        },
+        "dflash": block
+        | {"architectures": ["DFlashDraftModel"], "block_size": 16, "dflash_config": taps},
+        "eagle3": {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "model_type": "llama",
+            "num_hidden_layers": 1,
+            "draft_vocab_size": 32000,
+            "eagle_config": {
+                "eagle_aux_hidden_state_layer_ids": sorted({0, layers // 2, layers - 2})
+            },
+        },
+        "mtp": {
+            "architectures": ["MiMoForCausalLM"],
+            "model_type": "qwen2",
+            "num_nextn_predict_layers": 1,
+        },
     }
+    return target | own[kind]
+
+
+def write_models(folder: Path, changes: dict[str, Any], kind: str = "dspark") -> list[str]:
+    """The flags that serve them. `changes` are to the target's shape, which the drafter follows."""
+    target = TARGET | changes
+    drafter = drafter_of(kind, target)
     for name, config in {"target": target, "drafter": drafter}.items():
         (folder / name).mkdir(exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(config))

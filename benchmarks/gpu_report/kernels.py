@@ -32,6 +32,8 @@ MODULES: list[tuple[Any, ...]] = [
     ("flashinfer.norm:get_norm_module",),
     ("flashinfer.sampling:get_sampling_module",),
     ("flashinfer.quantization.packbits:get_quantization_module",),  # for NGRAM's mask
+    ("flashinfer.decode:get_batch_decode_module", *_attention(BF16, 128)),  # for stock EAGLE
+    ("flashinfer.topk:get_topk_module",),  # for DFlash2
     (f"{OPS}.speculative.ngram_corpus:get_ngram_corpus_cls",),
     (f"{OPS}.speculative.tree:_jit_tree_module",),
     (f"{OPS}.activation.activation:activation_module", BF16),

@@ -12,10 +12,10 @@ from rich.table import Table
 from benchmarks.gpu_report.figures import Compared, Replayed, Served
 from benchmarks.gpu_report.jobs import JOBS
 from benchmarks.gpu_report.servers import IS_BUNDLED, Launch
-from benchmarks.gpu_report.sizes import GPU, Cell, Sizes
+from benchmarks.gpu_report.sizes import GPU, OTHER_DRAFTERS, Cell, Sizes
 from benchmarks.gpu_report.stretch import State, load
 from benchmarks.gpu_report.targets import OURS, Row, targets
-from benchmarks.gpu_report.timeline import PARTS, PREFILL
+from benchmarks.gpu_report.timeline import PARTS, Split
 from sglang_hspark.bench import report as bench_report
 from sglang_hspark.bench.appended import Appended
 from sglang_hspark.bench.results import save
@@ -49,7 +49,16 @@ def write(work: Path, sizes: Sizes, cells: list[Cell], state: State) -> None:
         name: launches[name].self_check_seconds if name in launches else None
         for name in ("smollm-hspark", OURS)
     }
-    judged = targets(cells, rows, checks)
+    steps = {
+        (kind, batch): [_splits(work / f"{kind}-{side}").get(batch) for side in ("hspark", "stock")]
+        for kind in OTHER_DRAFTERS
+        for batch in sizes.step_batches
+    }
+    ratios = {
+        f"{kind}-{batch}": ours and stock and ours.step_ms() / stock.step_ms()
+        for (kind, batch), (ours, stock) in steps.items()
+    }
+    judged = targets(cells, rows, checks, ratios)
     appended = load(work / "bench" / APPENDED, Appended)
     bench = appended.results if appended else None
     features = load(work / "smollm-hspark/features.json", list[Compared]) or []
@@ -85,6 +94,8 @@ def write(work: Path, sizes: Sizes, cells: list[Cell], state: State) -> None:
         ),
         "The device's time, from the first batch's start to the last one's end:",
         _table(TIME, (_time(*key, row.served) for key, row in rows.items())),
+        "## A chat step with the other drafters",
+        _table(STEPS, (_step(*key, *pair) for key, pair in steps.items() if any(pair))),
         *_outputs(work),
     ]
     work.with_name("report.md").write_text("\n\n".join(filter(None, sections)) + "\n", "utf-8")
@@ -165,9 +176,21 @@ def _time(cell: Cell, job: str, served: Served) -> list[str]:
         *(f"{split.share(part):.1%}" for part in PARTS),
         str(split.steps),
         f"{split.request_steps / split.steps:.1f}",
-        f"{(ms - split.ms[PREFILL]) / split.steps:.2f}",
+        f"{split.step_ms():.2f}",
         f"{1e3 * served.seconds - ms:.0f}",
     ]
+
+
+STEPS = "Drafter", "Batch", "Our ms", "Without waiting", "Stock's ms", "Without waiting"
+
+
+def _splits(folder: Path) -> dict[int, Split]:
+    return load(folder / "steps.json", dict[int, Split]) or {}
+
+
+def _step(kind: str, batch: int, *splits: Split | None) -> list[str]:
+    times = (split and split.step_ms(waiting) for split in splits for waiting in (True, False))
+    return [kind, str(batch), *(_number(ms, ".2f") for ms in times)]
 
 
 def _outputs(work: Path) -> Iterator[str]:

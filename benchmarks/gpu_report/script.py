@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-from benchmarks.gpu_report.dummy_qwen import DUMMY_WEIGHTS, draw_weights
 from benchmarks.gpu_report.gated_server import FOLDER
 from sglang_hspark.drafters.interface import Origin
 from sglang_hspark.replay.files import read_traces
@@ -93,7 +92,6 @@ def _stock_logits(output: Any, processor: Any, *args: Any) -> None:
 
 
 def install(ours: bool) -> None:
-    plugin_hook(DUMMY_WEIGHTS, HookType.REPLACE)(draw_weights)
     plugin_hook(f"{DSPARK}.dspark_worker_v2.DSparkWorkerV2._forward_prefill")(_first_tokens)
     if ours:
         plugin_hook(f"{STAGES}.select", HookType.BEFORE)(_our_drafts)

@@ -7,6 +7,8 @@ import torch
 
 from sglang_hspark.errors import InputError
 
+OTHER_DRAFTERS = "eagle3", "mtp", "dflash"  # than DSpark. EAGLE runs as MTP does
+
 
 class Cell(NamedTuple):
     """One timed run of traces. They are repeated to fill the queue, as in replay."""
@@ -36,6 +38,8 @@ class Sizes(NamedTuple):
     bench: str  # arguments of `hspark bench`
     tests: str  # and of pytest
     feature_tokens: int
+    step_batches: list[int]  # at which the other drafters are timed, over so many tokens
+    step_tokens: int
     shape: dict[str, Any]  # changes to Qwen3-4B's
     cells: list[Cell]  # the most valuable first
     cached_tokens: int  # that the prefix cache can hold for a cell
@@ -52,6 +56,7 @@ GPU = Sizes(
         "default": 110,
         "policy": 150,
         "stock": 65,
+        "steps": 30,
         "selection": 25,
         "tests": 150,
     },
@@ -67,6 +72,8 @@ GPU = Sizes(
     bench="--concurrency 1 8 32 --num-requests 4 16 32 --repeats 3",
     tests="--numprocesses 10 --dist loadgroup",
     feature_tokens=140,
+    step_batches=[1, 4, 32],
+    step_tokens=200,
     shape={},
     cells=[
         Cell("agents", 4, 16),
@@ -102,6 +109,8 @@ CPU = Sizes(
     bench="--concurrency 1 2 --num-requests 2 --repeats 1 --max-tokens 24",
     tests="-k 'gpu or allocate'",
     feature_tokens=24,
+    step_batches=[1, 2],
+    step_tokens=8,
     shape={
         "hidden_size": 64,
         "intermediate_size": 128,

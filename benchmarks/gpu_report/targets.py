@@ -11,6 +11,7 @@ Slack = Callable[[float], float]
 
 OURS, STOCK = "qwen-hspark", "qwen-stock"
 REPLAY_GAP, CHAT_RATIO, WAITING_SHARE, SELF_CHECK_SECONDS = 0.10, 0.99, 0.03, 5
+STEP_RATIO = 1.02
 
 
 class Row(NamedTuple):
@@ -45,7 +46,10 @@ def judge(name: str, figures: dict[str, float | None], slack: Slack, form: str) 
 
 
 def targets(
-    cells: list[Cell], rows: dict[tuple[Cell, str], Row], self_checks: dict[str, float | None]
+    cells: list[Cell],
+    rows: dict[tuple[Cell, str], Row],
+    self_checks: dict[str, float | None],
+    step_ratios: dict[str, float | None],
 ) -> list[Target]:
     """Of the default policy. `cells` are all that there are traces for."""
     ours = {cell.name: rows.get((cell, OURS)) for cell in cells}
@@ -78,5 +82,11 @@ def targets(
             self_checks,
             lambda seconds: SELF_CHECK_SECONDS - seconds,
             ".1f",
+        ),
+        judge(
+            f"With another drafter, a chat step takes at most {STEP_RATIO} times stock's",
+            step_ratios,
+            lambda ratio: STEP_RATIO - ratio,
+            ".3f",
         ),
     ]

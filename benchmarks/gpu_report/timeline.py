@@ -31,6 +31,10 @@ class Split(msgspec.Struct):
     steps: int
     request_steps: int
 
+    def step_ms(self, waiting: bool = True) -> float:
+        left_out = [PREFILL] if waiting else [PREFILL, WAITING]
+        return sum(ms for part, ms in self.ms.items() if part not in left_out) / self.steps
+
     def share(self, part: str) -> float:
         return self.ms[part] / sum(self.ms.values())
 

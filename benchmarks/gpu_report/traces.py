@@ -65,7 +65,7 @@ def _serve(job: Context, decoding: str, cells: dict[Cell, list[Trace]]) -> list[
     # Under DSpark, SGLang would let several places stand empty before it admits a request.
     flags += ["--tokenizer-path", SMALL_MODEL, "--min-free-slots-delay", "1"]
     firsts, failures = accumulate(map(len, cells.values()), initial=0), []
-    with server_for(job, flags, "timed_server", DECODING=decoding) as server:
+    with server_for(job, flags, "timed_server", DECODING=decoding, DRAFTER="dspark") as server:
         for (cell, traces), first in zip(cells.items(), firsts, strict=False):
             try:
                 served = _time(job, server, cell, traces, first)
@@ -89,7 +89,7 @@ def _time(job: Context, server: Server, cell: Cell, traces: list[Trace], first: 
         return send_all(server.url, {}, some, at_once, lambda: None)
 
     flush(server)
-    _start_run(server, cell.batch)
+    start_run(server, cell.batch)
     send([_warm_up(one) for one in jobs[: cell.batch]])
     send(
         [
@@ -98,7 +98,7 @@ def _time(job: Context, server: Server, cell: Cell, traces: list[Trace], first: 
             if trace.cached_tokens
         ]
     )
-    _start_run(server, cell.batch)
+    start_run(server, cell.batch)
     answers, seconds = send(jobs, 2 * cell.batch)
     (job.folder / "split.json").unlink(missing_ok=True)
     flush(server)
@@ -129,7 +129,7 @@ def _warm_up(job: Job) -> Job:
     return job.capped(WARM_UP_TOKENS)._replace(prompt_ids=job.prompt_ids[-WARM_UP_PROMPT:], twins=0)
 
 
-def _start_run(server: Server, batch: int) -> None:
+def start_run(server: Server, batch: int) -> None:
     reply = server.post("/set_internal_state", server_args={"pp_max_micro_batch_size": batch})
     if reply.json() != [True]:
         raise ServerError(f"the server did not take a batch size of {batch}")

@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from support.live import CHEAP_ROWS, GRAPHS_A_STEP, live, live_tiny, together
-from support.sampling import assert_sampled_from_target
+from support.sampling import NEAR_TIE, assert_greedy, assert_sampled_from_target
 
-NEAR_TIE = 0.03  # logits are near 10, where float16 moves in steps of 0.008
 TOKENS = 300
 SMALL = "--max-total-tokens", 30000, "--chunked-prefill-size", 128, "--mem-fraction-static", 0.5
 FLASHINFER = "--attention-backend", "flashinfer"
@@ -54,12 +53,6 @@ def assert_replayed(server, steps):
     """Under a timed curve, a step may do without DSpark and its graph."""
     wanted = {GRAPHS_A_STEP, GRAPHS_A_STEP - server.may_skip} if server.graphs else {0}
     assert {step["graphs"] for step in steps} <= wanted
-
-
-def assert_greedy(reference, ids, output, logit_bias=0):
-    logits = reference.logits(ids, output) + logit_bias
-    chosen = logits.gather(1, torch.tensor(output)[:, None])[:, 0]
-    assert (logits.amax(-1) - chosen).max() < NEAR_TIE
 
 
 def test_a_model_with_no_drafter(tiny, tmp_path, reference, prompts):

@@ -164,7 +164,31 @@ def domino(target):
 
 
 def lilicorr(target):
-    raise NotImplementedError
+    own = {"candidate_topk": 4, "hidden_size": 0, "num_layers": 1, "num_heads": 2, "mlp_ratio": 1}
+    own |= {"factor_dim": 8, "vector_eps": 1e-6, "logit_scale": 4}
+    own = {f"lilicorr_{name}": value for name, value in own.items()}
+    config, weights = dflash(target, "LiLiCorrDraftModel", **own)
+    width = config["hidden_size"]
+    square = "pass_hidden_proj feature_mlp.down_proj context_proj layers.0.attn.out_proj"
+    square += " layers.0.mlp.up_proj layers.0.mlp.down_proj"
+    linear = dict.fromkeys(square.split(), (width, width))
+    linear |= {"feature_mlp.up_proj": (width, 5), "factor_input_proj": (width, 3 * width)}
+    linear |= dict.fromkeys(("out_head", "in_head", "anchor_out_head"), (8, width))
+    shapes = {f"{name}.weight": shape for name, shape in linear.items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in linear.items()}
+    norms = "output", "anchor", "layers.0.attn", "layers.0.mlp"
+    shapes |= {f"{name}_norm.weight": (width,) for name in norms} | {
+        "feature_norm.weight": (5,),
+        "feature_norm.bias": (5,),
+        "slot_embedding": (1, 1, BLOCK - 1, 1, width),
+        "rank_embedding": (1, 1, 1, 4, width),
+        "relative_slot_bias": (2, 2 * BLOCK - 1),
+        "same_slot_bias": (2,),
+        "layers.0.attn.in_proj_weight": (3 * width, width),
+        "layers.0.attn.in_proj_bias": (3 * width,),
+    }
+    head = {name: torch.randn(shape) / 8 + ("norm" in name) for name, shape in shapes.items()}
+    return config, weights | {f"lilicorr.{name}": weight for name, weight in head.items()}
 
 
 BUILDERS = {

@@ -5,6 +5,14 @@ import math
 import torch
 from scipy.stats import kstest
 
+NEAR_TIE = 0.03  # logits are near 10, where float16 moves in steps of 0.008
+
+
+def assert_greedy(reference, ids, output, logit_bias=0):
+    logits = reference.logits(ids, output) + logit_bias
+    chosen = logits.gather(1, torch.tensor(output)[:, None])[:, 0]
+    assert (logits.amax(-1) - chosen).max() < NEAR_TIE
+
 
 def assert_sampled_from_target(live, reference, prompts, sampling, tokens=100, slack=0):
     """Each token's place in the target's distribution, spread over its own mass, is uniform

@@ -15,6 +15,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import drafts
 import faults
 import stand_ins
 import step_faults
@@ -119,8 +120,6 @@ if os.environ.get("WHOLE_CHAINS") == "1":
 
 
 if os.environ.get("DRAFTS") == "1":
-    import drafts
-
     drafts.watch(WATCH / "drafts.jsonl")
 
 if os.environ.get("POISON") == "1":

@@ -58,6 +58,8 @@ def _prepare_drafter(algorithm: Any, server_args: Any) -> None:
     """Only now, so that a server with no such drafter does not import it."""
     if algorithm.is_eagle():
         install("cpu.eagle")
+    if algorithm.is_dflash():
+        install("cpu.dflash")
     if algorithm.is_dspark() and get_spec().speculative_draft_model_path is not None:
         install("cpu.dspark", "cpu.dspark_kernels")
 

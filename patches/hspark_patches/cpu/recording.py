@@ -58,7 +58,9 @@ class DeviceWatch(TorchDispatchMode):
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         if name in _INDEXING:
-            if masks := [t for t in strided_tensors(args[1]) if t.dtype == torch.bool]:
+            masks = [t for t in strided_tensors(args[1]) if t.dtype == torch.bool]
+            fills = name != "index" and len(args[1]) == 1 and not args[2].dim()  # as `masked_fill`
+            if masks and not fills:
                 self.host_read(name, masks)
         elif _READING_TAGS & set(func.tags) and kwargs.get("output_size") is None:
             self.host_read(name, strided_tensors((args, kwargs)))
