@@ -3,23 +3,21 @@
 The first shard is held out. The result is a checkpoint that stock SGLang loads.
 """
 
-import argparse
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from fitting import TEMPERATURE, arguments, distance, feature_scale, fit, load_shards, pick
+from safetensors.torch import save_file
 from sample_conversations import LENGTH, TARGET, TARGET_LAYERS
 from torch import Tensor, nn
-from tqdm import trange
 from transformers import AutoModelForCausalLM, Qwen3Config
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 BLOCK = 7
 MASK_TOKEN = 16  # <empty_output>, which conversations never contain
 MARKOV_RANK = 32
-TEMPERATURE = 0.7  # of both distributions in the loss: serving favours the likeliest tokens
 CONVERSATIONS, ANCHORS = 12, 48  # in a training step; anchors are per conversation
 COMMON_TOKENS = 3072  # the softmax covers these, the step's own tokens and a few at random
 DRAFTED_TOKENS = 16384  # it is seldom right about a rarer one, so a CPU leaves those out
@@ -140,70 +138,36 @@ def score(
     head = drafter.embedding[vocab]
     logits = state / TEMPERATURE @ torch.cat([head, drafter.markov_head.markov_w2(vocab)], 1).T
     teacher = (hidden[:, :, -1][at] / TEMPERATURE) @ head.T
-    likeliest, ids = teacher.topk(8)
-    distance = -(likeliest.float().softmax(-1) * logits.log_softmax(-1).gather(-1, ids)).sum(-1)
 
     # A confidence is conditional: it is only ever used when the tokens before it were accepted.
-    right = (logits.argmax(-1) == ids[..., 0]).float()
+    right = (logits.argmax(-1) == teacher.argmax(-1)).float()
     reached = F.pad(right, (1, -1), value=1.0).cumprod(-1)
     confidence = drafter.confidence_head["proj"](state)[..., 0].float()
     doubt = F.binary_cross_entropy_with_logits(confidence, right, weight=reached)
-    loss = (distance * torch.exp(-offsets / 2)).mean() + doubt / 2
+    loss = (distance(logits, teacher) * torch.exp(-offsets / 2)).mean() + doubt / 2
     return loss, 1 + right.cumprod(-1).sum(-1).mean()
 
 
-def pick(shard: dict[str, Tensor]) -> dict[str, Tensor]:
-    rows = torch.randperm(len(shard["tokens"]))[:CONVERSATIONS]
-    return {name: value[rows] for name, value in shard.items()}
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shards", type=Path)
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("--steps", type=int, default=3500)
-    args = parser.parse_args()
-
-    torch.manual_seed(0)
-    held_out, *shards = (load_file(path) for path in sorted(args.shards.glob("*.safetensors")))
+    args = arguments(__doc__, steps=3500)
+    held_out, *shards = load_shards(args.shards)
     target = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.bfloat16)
-    features = shards[0]["hidden"][:32, 1:, :-1].flatten(2).float()
-    drafter = Drafter(target, features.square().mean((0, 1)).rsqrt().bfloat16())
-    everything = torch.arange(target.config.vocab_size)
+    drafter = Drafter(target, feature_scale(shards[0]))
+    everything, block = torch.arange(target.config.vocab_size), torch.arange(BLOCK)
     counts = torch.cat([shard["tokens"].flatten() for shard in shards]).bincount()
     common = counts.topk(COMMON_TOKENS).indices
 
-    matrices = [drafter.fc.weight, *(p for p in drafter.layers.parameters() if p.ndim == 2)]
-    rest = [p for p in drafter.parameters() if all(p is not m for m in matrices)]
-    optimizers = [
-        torch.optim.Muon(matrices, lr=2e-3, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(rest, lr=4e-3, weight_decay=0.01, fused=True),
-    ]
-    schedules = [
-        torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / 50, 1, 1.5 * (1 - step / args.steps))
-        )
-        for optimizer in optimizers
-    ]
-    progress = trange(args.steps, mininterval=30)
-    for step in progress:
-        batch = pick(shards[step % len(shards)])
+    def loss(step: int) -> Tensor:
+        batch = pick(shards[step % len(shards)], CONVERSATIONS)
         offsets = torch.tensor([0, 1, 2, 3 + step % (BLOCK - 3)])
         rare = torch.randint(len(everything), (256,))
         vocab = torch.cat([common, batch["tokens"].flatten(), rare]).unique()
-        score(drafter, batch, offsets, vocab)[0].backward()
-        for optimizer, schedule in zip(optimizers, schedules, strict=True):
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-        if (step + 1) % 250 == 0 or step + 1 == args.steps:
-            with torch.no_grad():
-                scores = [
-                    score(drafter, pick(held_out), torch.arange(BLOCK), everything)[1]
-                    for _ in range(3)
-                ]
-            progress.set_postfix(held_out_accept_length=float(torch.stack(scores).mean()))
-            drafter.save(args.checkpoint)
+        return score(drafter, batch, offsets, vocab)[0]
+
+    def accept_length() -> Tensor:
+        return score(drafter, pick(held_out, CONVERSATIONS), block, everything)[1]
+
+    fit(drafter, args, loss, accept_length)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import json
 from itertools import cycle
 
-import torch
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 SHARES = cycle([1, 1, 0, 1, 0, 0, 1, 0.5])  # of the drafter's passes, step by step
@@ -13,11 +12,6 @@ def watch(log):
     ours = []
 
     def write(batch, *fields):
-        if torch.cuda.is_available():  # the step's own waits are still errors
-            mode = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode("default")
-            fields = [field.cpu() for field in fields]
-            torch.cuda.set_sync_debug_mode(mode)
         with log.open("a") as file:
             for req, *own in zip(batch.reqs, *(field.tolist() for field in fields), strict=True):
                 print(json.dumps([req.rid, *own]), file=file)
@@ -27,9 +21,14 @@ def watch(log):
     plugin_hook(domino, HookType.REPLACE)(lambda **_: None)
 
     @plugin_hook("sglang_hspark.worker.step.Decoder._draft", HookType.AFTER)
-    def write_ours(draft, decoder, batch, plan):
-        ours.append(True)
-        write(batch, batch.seq_lens, draft.tokens, draft.confidence)
+    def keep_ours(draft, decoder, batch, plan):
+        ours[:] = batch.seq_lens.clone(), draft.tokens.clone(), draft.confidence.clone()
+
+    @plugin_hook("sglang_hspark.worker.worker.HybridSparkWorker.forward_batch_generation")
+    def write_ours(result, worker, batch, **kwargs):
+        """Outside the step, in which nothing may read the device."""
+        if result.accept_lens is not None:
+            write(batch, *ours)
 
     @plugin_hook("sglang_hspark.policy.policy.Policy.plan", HookType.AFTER)
     def skip_some_passes(plan, policy, *args):

@@ -87,6 +87,7 @@ class CpuAttention(AttentionBackend):
     def __init__(self, runner: Any) -> None:
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
+        self.max_context_len = runner.model_config.context_len
         self._chunk = runner.attention_chunk_size or 0
 
     def support_triton(self) -> bool:

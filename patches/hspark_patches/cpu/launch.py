@@ -54,10 +54,18 @@ def _as_if_on_cuda(original: Callable[[Any], None], server_args: Any) -> None:
     declare_resolution(server_args, CPU_BACKEND, device=device)
 
 
+def _draft_a_chain(_: None, server_args: Any) -> None:
+    """Our attention has no mask for a tree."""
+    rows = resolving_view(server_args).speculative_num_steps + 1
+    declare_resolution(
+        server_args, CPU_BACKEND, speculative_eagle_topk=1, speculative_num_draft_tokens=rows
+    )
+
+
 def _prepare_drafter(algorithm: Any, server_args: Any) -> None:
     """Only now, so that a server with no such drafter does not import it."""
     if algorithm.is_eagle():
-        install("cpu.eagle")
+        install("cpu.eagle", "cpu.stock_eagle")
     if algorithm.is_dflash():
         install("cpu.dflash")
     if algorithm.is_dspark() and get_spec().speculative_draft_model_path is not None:
@@ -71,17 +79,14 @@ def _share_cores(**_: Any) -> None:
         torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
 
 
+_SPECULATIVE = "srt.arg_groups.speculative_hook"
+_ALGORITHM = "srt.speculative.spec_info.SpeculativeAlgorithm"
 HOOKS = [
     Hook("srt.arg_groups.serving_hook.handle_missing_default_values", "before", _defaults),
-    Hook("srt.arg_groups.speculative_hook._handle_dspark", "around", _as_if_on_cuda),
-    Hook(
-        "srt.speculative.spec_info.SpeculativeAlgorithm.create_worker", "before", _prepare_drafter
-    ),
-    Hook(
-        "srt.arg_groups.speculative_hook._disable_overlap_schedule_for_cpu",
-        "replace",
-        lambda _: None,
-    ),
+    Hook(f"{_SPECULATIVE}._handle_dspark", "around", _as_if_on_cuda),
+    Hook(f"{_SPECULATIVE}._handle_eagle_family", "after", _draft_a_chain),
+    Hook(f"{_SPECULATIVE}._disable_overlap_schedule_for_cpu", "replace", lambda _: None),
+    Hook(f"{_ALGORITHM}.create_worker", "before", _prepare_drafter),
     Hook("srt.distributed.bootstrap._bind_threads_if_cpu", "replace", lambda **_: None),
     Hook("srt.distributed.bootstrap._init_cpu_threads_env", "replace", _share_cores),
 ]

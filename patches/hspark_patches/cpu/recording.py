@@ -75,6 +75,8 @@ class _Methods(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in _READING_METHODS:
             self.host_read(name, strided_tensors(args))
+        if name == "one_hot" and args[1:]:  # on a CPU alone, it reads the classes to check them
+            return (args[0][..., None] == torch.arange(args[1])).long()
         return func(*args, **kwargs or {})
 
 

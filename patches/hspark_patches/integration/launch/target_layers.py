@@ -8,19 +8,22 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_spec
 
 from sglang_hspark.hooks import Hook
-from sglang_hspark.options import asks_for_hybrid
+from sglang_hspark.kinds import NONE
+from sglang_hspark.options import asks_for_hybrid, options_of
 
 
 def _tap_layers(original: Callable[..., None], **given: Any) -> None:
     if not asks_for_hybrid(given["server_args"]):
         original(**given)
-    elif get_spec().speculative_draft_model_path is not None:
+    elif options_of(given["server_args"]).drafter != NONE:
         with envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.override(True):
             original(**given)
 
 
 _MODULE = "srt.model_executor.model_runner_components.spec_aux_hidden_state"
-HOOKS = [Hook(f"{_MODULE}._resolve_dflash_aux_hidden_state", "around", _tap_layers)]
+HOOKS = [
+    Hook(f"{_MODULE}._resolve_{family}_aux_hidden_state", "around", _tap_layers)
+    for family in ("dflash", "eagle")
+]
