@@ -63,7 +63,8 @@ class Head(nn.Module):
         position p has seen the tokens up to p + d + 1."""
         layer, attention = self.midlayer, self.midlayer.self_attn
         state, positions = self.fc(features.flatten(2) * self.scale), torch.arange(LENGTH)
-        keys, values, visible, states = [], [], [positions <= positions[:, None]], []
+        keys, values = list[Tensor](), list[Tensor]()
+        visible, states = [positions <= positions[:, None]], []
         for depth in range(DEPTHS):
             embedded = layer.input_layernorm(self.embedding[tokens.roll(-depth - 1, 1)])
             x = torch.cat([embedded, layer.hidden_norm(state)], dim=-1)

@@ -6,14 +6,15 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sglang_hspark.errors import InputError
-from sglang_hspark.options import ALGORITHM, POLICY
+from sglang_hspark.options import ALGORITHM, PEER, POLICY
 
 CHOOSES = "--speculative-algorithm"
-PLAIN = "plain"
+PLAIN, STOCK, DSPARK = "plain", "stock", "dspark"
 BASES = {
     PLAIN: [],
     "ngram": [CHOOSES, "NGRAM"],
-    "dspark": [CHOOSES, "DSPARK"],
+    STOCK: [CHOOSES, PEER],
+    DSPARK: [CHOOSES, "DSPARK"],
     "paper": [CHOOSES, ALGORITHM, POLICY.option, "paper"],
     "hspark": [CHOOSES, ALGORITHM],
 }
@@ -21,15 +22,17 @@ BASES = {
 TAKERS = {
     "--speculative-hspark-": ("paper", "hspark"),
     "--speculative-ngram-": ("ngram",),
-    "--speculative-num-draft-tokens": ("ngram",),
-    "--speculative-": ("dspark", "paper", "hspark"),
+    "--speculative-": (STOCK, DSPARK, "paper", "hspark"),
 }
+# The first is for NGRAM, unless it comes with the second, as in a command line for EAGLE.
+DRAFT_TOKENS, STEPS = "--speculative-num-draft-tokens", "--speculative-num-steps"
 
 
 class Column(NamedTuple):
     name: str
     flags: list[str] | None = None
     url: str | None = None
+    by_default: bool = False  # rather than by --columns
 
 
 def launched(text: str, shared: list[str]) -> Column:
@@ -49,11 +52,13 @@ def launched(text: str, shared: list[str]) -> Column:
 
 def _taken(shared: list[str], base: str) -> list[str]:
     taken, takes = [], True
+    has_steps = any(word.startswith(STEPS) for word in shared)
+    takers = TAKERS if has_steps else {DRAFT_TOKENS: ("ngram",), **TAKERS}
     for word in shared:
         if (flag := word.partition("=")[0]) in (CHOOSES, POLICY.option):
             raise InputError(f"{flag} would make columns alike; choose them with --columns")
         if flag.startswith("--"):  # else a value, which follows its flag
-            takes = base in next((TAKERS[key] for key in TAKERS if flag.startswith(key)), BASES)
+            takes = base in next((takers[key] for key in takers if flag.startswith(key)), BASES)
         taken += [word] * takes
     return taken
 

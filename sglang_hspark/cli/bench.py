@@ -92,7 +92,10 @@ def _least_requests(args: Namespace) -> dict[int, int | None]:
 
 def _columns(args: Namespace) -> list[Column]:
     if not args.base_url:
-        chosen = [columns.launched(text, args.server_flags) for text in args.columns or COLUMNS]
+        chosen = [
+            columns.launched(text, args.server_flags)._replace(by_default=not args.columns)
+            for text in args.columns or COLUMNS
+        ]
     elif unused := ["--columns"] * bool(args.columns) + args.server_flags:
         raise InputError(f"{unused[0]} is for servers that bench starts; drop it, or --base-url")
     else:
@@ -176,6 +179,8 @@ def _turns(
             server = stack.enter_context(_server_of(column, log))
             server.http.headers.update(plan.headers)
             reasons = results.failed
+            if column.by_default and column.name == columns.STOCK:
+                column = _named_for_dspark(column, server, results)
             for cell in measure(server, column.name, plan, progress):
                 if cell:
                     results.keep(cell)
@@ -186,6 +191,17 @@ def _turns(
                 raise  # what stops plain decoding would stop them all
             reasons[column.name] = cause_of(error)
             bar.advance(task, plan.requests)
+
+
+def _named_for_dspark(column: Column, server: Server, results: Results) -> Column:
+    """Stock DSPARK has a column of its own name, which readers of the results look for."""
+    if server.get("/server_info")["speculative_algorithm"] != "DSPARK":
+        return column
+    results.servers = {
+        columns.DSPARK if name == column.name else name: flags
+        for name, flags in results.servers.items()
+    }
+    return column._replace(name=columns.DSPARK)
 
 
 @contextmanager

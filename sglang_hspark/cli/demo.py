@@ -18,7 +18,7 @@ from tokenizers.decoders import DecodeStream
 from sglang_hspark.cli.common import check_output, console, hardware, model_flags, served_tokenizer
 from sglang_hspark.cli.demo_tasks import Task, own_task, read_source, usual_tasks
 from sglang_hspark.errors import InputError, ServerError
-from sglang_hspark.options import ALGORITHM, LABELS_KEY, SOURCES_KEY
+from sglang_hspark.options import ALGORITHM, LABELS_KEY, PEER, SOURCES_KEY
 from sglang_hspark.server import Server, cause_of, serve
 
 PLAIN = "plain"
@@ -26,7 +26,7 @@ PLAIN = "plain"
 STYLES = {"c": "deep_sky_blue2", "d": "dark_orange", "t": "bold"}
 LEGEND = Text("   ").join(
     Text(f"■ {meaning}", STYLES[label])
-    for label, meaning in zip("cdt", ("copied", "from DSpark", "from the target"), strict=True)
+    for label, meaning in zip("cdt", ("copied", "from the drafter", "from the target"), strict=True)
 )
 PICTURE_WIDTH = 162  # characters
 
@@ -47,7 +47,7 @@ def run(args: Namespace) -> None:
     tokenizer = served_tokenizer(args.model_path, args.server_flags)
     tasks = {"edit": own_task(source, args, tokenizer)} if source else usual_tasks(tokenizer)
     answers: Answers = {name: {} for name in tasks}
-    for algorithm in [ALGORITHM, *(["DSPARK", PLAIN] if args.compare else [])]:
+    for algorithm in [ALGORITHM, *([PEER, PLAIN] if args.compare else [])]:
         flags = [*model_flags(args.model_path), *args.server_flags]
         flags += [] if algorithm == PLAIN else ["--speculative-algorithm", algorithm]
         console.print(f"Starting a server for {algorithm} decoding, in about a minute...")
@@ -59,6 +59,8 @@ def run(args: Namespace) -> None:
                     raise
                 console.print(f"Skipped {algorithm}: {cause_of(error)}")
                 continue
+            if algorithm == PEER:
+                algorithm = server.get("/server_info")["speculative_algorithm"]
             for name, task in tasks.items():
                 console.rule(f"{algorithm}: {name}")
                 console.print(task.title, style="bold")
@@ -104,7 +106,7 @@ def _styled(pieces: Iterable[str | None], labels: str) -> Iterator[tuple[str, st
 
 def _table(answers: Answers) -> Table:
     table = Table("Task", "Decoding", box=None)
-    for heading in ("Tokens/s", "Tokens/step", "DSpark", "Copied", "Target", "Output"):
+    for heading in ("Tokens/s", "Tokens/step", "Drafter", "Copied", "Target", "Output"):
         table.add_column(heading, justify="right")
     for task, by_algorithm in answers.items():
         for algorithm, (ids, _, seconds, info) in by_algorithm.items():

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from sglang.kernels.ops.speculative.lilicorr import lilicorr_topk_lse
+from sglang.srt.environ import envs
 from sglang.srt.models.dflash import candidate_topk
 from sglang.srt.speculative import dflash_worker_v2
 from sglang.srt.speculative.lilicorr_utils import lilicorr_candidates
@@ -44,7 +46,14 @@ class Heads:
 
     def _plain(self, block: Block) -> tuple[Tensor, Tensor]:
         hidden, shape = block.drafted.flatten(0, 1), block.drafted.shape[:2]
-        tokens, logits, total = candidate_topk(hidden, self._head, 1, with_partition=True)
+        head = self._head
+        if not hasattr(head, "shard_indices"):  # Gemma's, which each rank has whole
+            logits, tokens, total = lilicorr_topk_lse(F.linear(hidden, head.weight), 1)
+        elif not hasattr(head, "weight"):  # GGUF's, which SGLang allows on one rank
+            logits = head.quant_method.apply(head, hidden, None)[:, : head.org_vocab_size]
+            logits, tokens, total = lilicorr_topk_lse(logits.contiguous(), 1)
+        else:
+            tokens, logits, total = candidate_topk(hidden, head, 1, with_partition=True)
         return tokens.view(shape), (logits[:, 0] - total).exp().view(shape)
 
     def _selector(self, block: Block) -> tuple[Tensor, Tensor]:
@@ -75,7 +84,8 @@ class Heads:
         return tokens, logprobs.gather(2, _place_of(tokens, candidates))[..., 0].exp()
 
     def _domino_rollout(self) -> Any:
-        rollout = self._stock._maybe_build_draft_sampler()
+        with envs.SGLANG_DFLASH_EAGER_DRAFT_SAMPLER.override(False):
+            rollout = self._stock._maybe_build_draft_sampler()
         requests = self._stock.model_runner.max_running_requests
         rollout.out = rollout.out.new_empty(requests * rollout.block_size)
         return rollout

@@ -267,7 +267,7 @@ class Policy:
         self._forecast.observe(plan.cases, demand, room - self._accept_lengths[plan.pool_indices])
         if self.curve.drafts_serially:
             drafted = self.curve.drafted_tokens(plan.drafts, self.shape.gamma)
-            self._planner.depths.observe(plan.cases, asks, graft, drafted)
+            self._planner.depths.observe(plan.cases, asks, graft, granted, accept_lengths, drafted)
         self._forecast.follow(
             pool_indices, demand[stayed], run[stayed], (accept_lengths > granted)[stayed]
         )

@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("--host", "--model-path", "--dtype", "--speculative-algorithm", "--key", "--fault"):
     parser.add_argument(flag)
+parser.add_argument("--resolves-to", default="DSPARK")
 parser.add_argument("--port", type=int)
 parser.add_argument("--swerve", type=int, default=0, help="added to the token at position 5")
 parser.add_argument("--incremental", action="store_true")
@@ -46,7 +47,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         status = 200 if self.allowed() or self.path == "/health" else 401
-        self.reply(status, {"tokenizer_path": args.model_path, "dtype": args.dtype})
+        info = {"tokenizer_path": args.model_path, "dtype": args.dtype}
+        self.reply(status, info | {"speculative_algorithm": args.resolves_to})
 
     def do_POST(self):
         global flushes

@@ -78,6 +78,16 @@ def test_the_default_columns_on_the_samples(bench):
     assert not any(psutil.pid_exists(outcome.log(name)[0]["pid"]) for name in ("plain", "hspark"))
 
 
+def test_another_drafter_is_compared_with_its_own_algorithm(bench):
+    sizes = "--speculative-num-steps 3 --speculative-num-draft-tokens 4"
+    outcome = bench(*BRIEF, *sizes.split(), "--resolves-to", "EAGLE")
+    assert outcome.cells("column") == [("plain",), ("stock",), ("paper",), ("hspark",)]
+    stock, ours = (" ".join(outcome.log(name)[0]["flags"]) for name in ("stock", "hspark"))
+    assert sizes in stock
+    assert sizes in ours
+    assert "--speculative-algorithm HYBRID_SPARK_PEER" in stock
+
+
 def test_every_column_gets_the_same_runs_from_an_empty_cache(bench):
     options = "--concurrency 1 4 --num-requests 2 7 --repeats 2 --columns plain hspark"
     outcome = bench("--requests", "asks.jsonl", *options.split())

@@ -1,50 +1,27 @@
 """What a launch resolves to, or why it is refused. No model is loaded."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import ServerArgs, prepare_server_args
+from sglang.srt.server_args import ServerArgs
 from transformers import AutoConfig
 
 from sglang_hspark.drafters.known import KNOWN, known_drafter
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import options_of
+from support.launching import changed, launcher, refusal
 from support.live import CHEAP_ROWS
 
-load_plugins()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture
 def launch(tiny):
-    def launch(*flags, model=tiny / "target", drafter=tiny / "drafter", algorithm="HYBRID_SPARK"):
-        flags += ("--model-path", model, "--speculative-algorithm", algorithm)
-        flags += ("--speculative-draft-model-path", drafter) if drafter else ()
-        args = prepare_server_args(list(map(str, flags)))
-        args.resolve_once()
-        return args
-
-    return launch
-
-
-def refusal(launch, *flags, **options):
-    with pytest.raises(SystemExit) as stop:
-        launch(*flags, **options)
-    assert "\n" not in stop.value.code
-    return stop.value.code
-
-
-def changed(source, folder, **changes):
-    shutil.copytree(source, folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    return folder
+    return launcher(tiny / "target", tiny / "drafter")
 
 
 @pytest.mark.parametrize("name", ["HYBRID_SPARK", "hybrid_spark"])

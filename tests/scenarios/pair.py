@@ -1,5 +1,6 @@
 """A HYBRID_SPARK server beside one without speculation, both on the copier."""
 
+import os
 from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ FLAGS = (
     *("--reasoning-parser", "qwen3", "--tool-call-parser", "qwen25"),
     *("--served-model-name", "default"),
 )
+DRAFTER = os.environ.get("DRAFTER", "dspark")  # or one of support.drafters.BUILDERS
 RIDS = map("scenario-{}-".format, count())
 
 
 def live_hybrid(folder, model, *flags, curve=CHEAP_ROWS, **options):
-    return live_tiny(folder, model, *FLAGS, *flags, curve=curve, WATCH_READS="0", **options)
+    options = {"drafter": DRAFTER, "WATCH_READS": "0"} | options
+    return live_tiny(folder, model, *FLAGS, *flags, curve=curve, **options)
 
 
 class Pair(NamedTuple):

@@ -8,11 +8,12 @@ from itertools import cycle
 import psutil
 import pytest
 
-from scenarios.pair import LONG, live_hybrid
+from scenarios.pair import LONG, assert_long_chains, live_hybrid
 from scenarios.pool import OVERBOOKED, SMALL_POOL, assert_every_slot_is_back, cut_off
 from scenarios.traffic import is_greedy, request_for, torn_characters
 from support.answers import ask, assert_same, generate
 from support.copier import prompt_for
+from support.live import FEW_GRAPHS
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +79,25 @@ def run_half(plain, hybrid, seeds):
                 raise AssertionError(f"request {seed} differs: {own}") from error
     assert_every_slot_is_back(hybrid)
     return tally
+
+
+@pytest.mark.parametrize(
+    ("drafter", "flags", "graphs"),
+    [
+        ("eagle", "--page-size 16", False),
+        ("eagle3", "", True),
+        ("mtp", "--tp-size 2", False),
+        ("multi_layer", "--disable-overlap-schedule", False),
+        ("dflash", "--page-size 16", True),
+    ],
+)
+def test_with_another_drafter(pair, copier, tmp_path, drafter, flags, graphs):
+    flags = *SMALL_POOL, *flags.split(), *FEW_GRAPHS * graphs
+    options = {"drafter": drafter, "graphs": graphs, **OVERBOOKED}
+    with live_hybrid(tmp_path, copier, *flags, **options) as hybrid, hybrid.steps() as steps:
+        tally = run_half(pair.plain, hybrid, range(FIRST_SEED, FIRST_SEED + REQUESTS // 4))
+    assert_long_chains(steps)
+    assert tally["compared with plain decoding"] > REQUESTS // 8
 
 
 def test_mixed_traffic_gets_plain_decodings_answers(pair, copier, tmp_path):

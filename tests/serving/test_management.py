@@ -1,19 +1,17 @@
 """Weight updates, memory release, flushes and pauses: as in plain decoding, and the drafter still
 drafts afterwards."""
 
-import base64
-import pickle
 import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 from safetensors.torch import load_file, save_file
 from sglang.srt.utils import init_custom_process_group
 
 from support.live import CHEAP_ROWS, FEW_GRAPHS, GRAPHS_A_STEP, Reference, live_tiny
+from support.updates import from_disk, send_tensors, updating
 
 pytestmark = pytest.mark.slow
 TOKENS = 60
@@ -56,27 +54,8 @@ def drafters_weights(server):
     return reply["ranks"][0]["checksums"]
 
 
-@contextmanager
-def updating(server, **selector):
-    post(server, "/begin_weight_update", **selector)
-    yield
-    post(server, "/end_weight_update")
-
-
-def from_disk(server, folder, **options):
-    post(server, "/update_weights_from_disk", model_path=str(folder), **options)
-
-
 def with_new_graphs(server, folder):
     from_disk(server, folder, recapture_cuda_graph=True)
-
-
-def send_tensors(server, tensors, **selector):
-    """By value. SGLang's own client would send a handle to shared memory."""
-
-    encoded = [base64.b64encode(pickle.dumps(list(tensors.items()))).decode()]
-    with updating(server, **selector):
-        post(server, "/update_weights_from_tensor", serialized_named_tensors=encoded, **selector)
 
 
 def from_tensors(server, folder):

@@ -208,6 +208,8 @@ def save(folder, config, weights):
 
 def flags_for(kind, models):
     """Those that name such a drafter for the `target` in the folder `models`."""
+    if kind == "dspark":  # it is built with the target
+        return "--speculative-draft-model-path", models / "drafter"
     if not (folder := models / kind).exists():
         torch.manual_seed(1)
         save(folder, *BUILDERS[kind](AutoModelForCausalLM.from_pretrained(models / "target")))

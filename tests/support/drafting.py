@@ -4,8 +4,7 @@ proposes what it would after a fresh prefill of the same text."""
 import json
 from typing import NamedTuple
 
-from support.drafters import flags_for
-from support.live import CHEAP_ROWS, live
+from support.live import CHEAP_ROWS, live_tiny
 
 TOKENS, SAMPLED = 120, 40
 CACHED = "next"  # the request that finds an earlier turn in the prefix cache
@@ -13,9 +12,10 @@ CACHED = "next"  # the request that finds an earlier turn in the prefix cache
 
 def live_drafting(folder, models, kind, *flags, algorithm="HYBRID_SPARK", **options):
     """A server that writes down its drafts."""
-    flags += "--speculative-algorithm", algorithm, *flags_for(kind, models)
     options = {"curve": CHEAP_ROWS if algorithm == "HYBRID_SPARK" else None} | options
-    return live(folder, models / "target", *flags, DRAFTS="1", OMP_NUM_THREADS="1", **options)
+    return live_tiny(
+        folder, models, *flags, algorithm=algorithm, drafter=kind, DRAFTS="1", **options
+    )
 
 
 def drafts_for(server, texts, tokens, **request):

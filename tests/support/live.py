@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sglang_hspark.server import serve
+from support.drafters import flags_for
 from support.forked import Forked
 
 DTYPE = "float16" if torch.cuda.is_available() else "float32"
@@ -99,13 +100,8 @@ def live(folder, model, *flags, curve=None, watched=True, graphs=False, **env):
         yield Live(server, folder, graphs)
 
 
-def live_tiny(folder, tiny, *flags, algorithm="HYBRID_SPARK", **options):
-    flags += (
-        "--speculative-algorithm",
-        algorithm,
-        "--speculative-draft-model-path",
-        tiny / "drafter",
-    )
+def live_tiny(folder, tiny, *flags, algorithm="HYBRID_SPARK", drafter="dspark", **options):
+    flags += "--speculative-algorithm", algorithm, *flags_for(drafter, tiny)
     return live(folder, tiny / "target", *flags, OMP_NUM_THREADS="1", **options)
 
 

@@ -7,6 +7,8 @@ worker's. What remains of EAGLE is its prefix cache, whose keys take in each nex
 
 from typing import Any
 
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
 from sglang_hspark.hooks import Hook
 
 
@@ -17,6 +19,11 @@ def _score_some_rows(metadata: Any, _: type, batch: Any) -> None:
 
 
 HOOKS = [
+    Hook(  # we find the masks ourselves, whatever the drafter
+        "srt.speculative.spec_sampling_mask.validate_spec_sampling_mask_request",
+        "around",
+        lambda original, req, _: original(req, SpeculativeAlgorithm.DSPARK),
+    ),
     Hook(
         "srt.speculative.eagle_utils.eagle_prepare_for_decode",
         "replace",

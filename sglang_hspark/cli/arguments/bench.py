@@ -5,7 +5,7 @@ from typing import Any
 from sglang_hspark.cli.arguments import DEFAULT, LARGEST_BATCH, between, path
 from sglang_hspark.drafters.known import SMALL_MODEL
 
-COLUMNS = ["plain", "ngram", "dspark", "paper", "hspark"]
+COLUMNS = ["plain", "ngram", "stock", "paper", "hspark"]
 CONCURRENCIES = [1, 8]
 SAMPLE_REQUESTS, FILE_REQUESTS = 2, 16  # in a run, unless more are sent at once
 
@@ -17,9 +17,10 @@ def temperature(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Time plain decoding, NGRAM, DSPARK, the paper's policy and ours, and compare their output.
+    """Time plain decoding, NGRAM, the drafter alone, the paper's policy and ours.
 
-    Starts and stops a server for each. Any other flag goes to the servers that can use it."""
+    Starts a server for each, and compares their outputs. Any other flag goes to the servers that
+    can use it."""
 
     def several(flag: str, metavar: str, help: str, **options: Any) -> None:
         parser.add_argument(flag, nargs="+", action="extend", metavar=metavar, help=help, **options)

@@ -21,8 +21,12 @@ class FrozenKVDrafter(SerialDrafter):
     state_width = target_width
 
     def attach(self, verified: Verified) -> None:
+        own, target = self.runners[0], self.target  # a backend reads these as it is built
+        own.token_to_kv_pool = target.token_to_kv_pool
+        own.kv_index_translator = target.kv_index_translator
+        own.kv_cache_dtype = target.kv_cache_dtype
+        own.kv_cache_dtype_str = target.kv_cache_dtype_str
         super().attach(verified)
-        self.next_token.backends[0].token_to_kv_pool = self.target.token_to_kv_pool
         self.by_tier = [Work(self._keep_last)]
 
     def prefill_both(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:

@@ -94,7 +94,7 @@ class MultiLayerDrafter(EagleDrafter):
 
     def _run_layers(
         self,
-        layers: Sequence[Callable[[Tensor, Tensor, Tensor], Any]],
+        layers: Sequence[Callable[..., Any]],
         pool_indices: Tensor,
         counts: Tensor,
         tokens: Tensor,

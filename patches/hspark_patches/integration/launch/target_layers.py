@@ -20,6 +20,8 @@ def _tap_layers(original: Callable[..., None], **given: Any) -> None:
     elif options_of(given["server_args"]).drafter != NONE:
         with envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.override(True):
             original(**given)
+        if given["spec_algorithm"].is_frozen_kv_mtp():  # SGLang would set KV memory aside for it
+            given["config"].eagle_draft_num_layers = None
 
 
 _MODULE = "srt.model_executor.model_runner_components.spec_aux_hidden_state"
