@@ -56,7 +56,7 @@ GPU = Sizes(
         "default": 110,
         "policy": 150,
         "stock": 65,
-        "steps": 30,
+        "steps": 25,
         "selection": 25,
         "tests": 150,
     },
@@ -73,7 +73,7 @@ GPU = Sizes(
     tests="--numprocesses 10 --dist loadgroup",
     feature_tokens=140,
     step_batches=[1, 4, 32],
-    step_tokens=200,
+    step_tokens=128,
     shape={},
     cells=[
         Cell("agents", 4, 16),

@@ -10,6 +10,7 @@ import triton
 from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend, PrefillMetadata
 from sglang.srt.mem_cache.kv_loc_plan import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.runtime_context import get_spec
 
 from sglang_hspark.attention.choice import another_backend
 from sglang_hspark.attention.layers import attention_layers
@@ -72,7 +73,10 @@ class RaggedFlashInferBackend(FlashInferAttnBackend):
             self.use_paged = True
         table = self.req_to_token_pool.req_to_token
         self._kv_slots = [table.new_zeros(table.numel()) for _ in self.heads]
-        self._workspace = self.workspace_buffer
+        self._workspace, self._width = (
+            self.workspace_buffer,
+            get_spec().speculative_num_draft_tokens,
+        )
         self._attentions: dict[tuple[int, int], list[RaggedAttention]] = {}
         self._window_writes = table.new_zeros(0, dtype=torch.int64)
 
@@ -81,8 +85,9 @@ class RaggedFlashInferBackend(FlashInferAttnBackend):
             needed = workspace_bytes(self.heads[0], tier, max_batch, self._workspace.device)
             if needed > len(self._workspace):
                 self._workspace = self._workspace.new_empty(triton.next_power_of_2(needed))
+            one_each = self._width == 1 and tier == max_batch
             self._attentions[tier, max_batch] = [
-                RaggedAttention(heads, tier, max_batch, self._workspace, kv_slots)
+                RaggedAttention(heads, tier, max_batch, self._workspace, kv_slots, one_each)
                 for heads, kv_slots in zip(self.heads, self._kv_slots, strict=True)
             ]
         return self._attentions[tier, max_batch]

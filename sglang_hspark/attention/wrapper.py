@@ -92,11 +92,17 @@ class RaggedAttention:
     """`tier` query rows, shared in any way by up to `max_batch` requests. Unused rows give zeros.
 
     `kv_slots` is int32: after `schedule`, the caller puts request i's KV slots there, from
-    `work.kv_start[i]` on. Then `wrapper.run` attends.
+    `work.kv_start[i]` on. Then `wrapper.run` attends. With `one_each`, every request has one row.
     """
 
     def __init__(
-        self, heads: Heads, tier: int, max_batch: int, workspace: Tensor, kv_slots: Tensor
+        self,
+        heads: Heads,
+        tier: int,
+        max_batch: int,
+        workspace: Tensor,
+        kv_slots: Tensor,
+        one_each: bool = False,
     ) -> None:
         self.heads, self.kv_slots, device = heads, kv_slots, workspace.device
         # Rows of 16 bytes: each is then aligned as a tensor of its own would be.
@@ -116,8 +122,8 @@ class RaggedAttention:
         self.wrapper.reset_workspace_buffer(workspace, integers)
         # The first plan fixes the most rows, from which FlashInfer sizes its tile as if every
         # request took one. Ours may have none. The second tells it how many rows will come.
-        for rows in (tier + max_batch - 1, tier):
-            count = torch.tensor([rows] + [0] * (max_batch - 1))
+        counts = [[rows] + [0] * (max_batch - 1) for rows in (tier + max_batch - 1, tier)]
+        for count in map(torch.tensor, [[1] * max_batch] if one_each else counts):
             self.plan_on_host(torch.zeros_like(count), count)
         info = PlanInfo(*self.wrapper._plan_info)
         self.work = work_list(info, integers, starts, tier)

@@ -19,6 +19,9 @@ from sglang.srt.runtime_context import get_model, get_spec
 from sglang.srt.speculative.draft_worker_common import make_draft_block_spec_info
 from torch import Tensor
 
+from hspark_kernels.pack import QueryOffsets
+from sglang_hspark.attention.layout import layout_of
+
 
 class Size(NamedTuple):
     batch: int
@@ -58,12 +61,22 @@ class Forward(NamedTuple):
                 self.backend.init_forward_metadata(batch)
             return model.forward(tokens, batch.positions, batch, **own)
 
-    def plan(self, in_capture: bool = False) -> None:
-        """What the backend does outside the graph, before each replay."""
+    def plan(self, requests: int, in_capture: bool = False) -> None:
+        """What the backend does outside the graph, before each replay. It deals a packed pass's
+        unused rows out to the padding, which follows so many `requests`."""
         translator = self.runner.kv_index_translator
         translator.own_plan(self.batch).bind(self.batch, translator)
-        if self.in_graph:
-            self.backend.init_forward_metadata_out_graph(self.batch, in_capture)
+        if not self.in_graph:
+            return
+        batch = self.batch
+        if layout := batch.spec_info.ragged_verify_layout:
+            batch = copy(batch)
+            batch.spec_info = copy(batch.spec_info)
+            offsets = QueryOffsets(layout.verify_lens, layout.qo_indptr_device)
+            batch.spec_info.ragged_verify_layout = layout_of(
+                offsets, requests, len(batch.input_ids)
+            )
+        self.backend.init_forward_metadata_out_graph(batch, in_capture)
 
 
 class Work:
@@ -82,7 +95,8 @@ class Work:
     def _prepare(self, size: Size, in_graph: bool) -> Callable[[], None]:
         return partial(self._body, size)
 
-    def __call__(self, size: Size) -> None:
+    def __call__(self, size: Size, requests: int = 0) -> None:
+        """Where rows are packed, `requests` says how many of the batch are not padding."""
         (self._replays.get(size) or self._prepare(size, in_graph=False))()
 
 
@@ -120,14 +134,14 @@ class Pass(Work):
             for runner, backend in zip(self._runners, self.backends, strict=True)
         ]
         for forward in forwards:
-            forward.plan(in_capture=in_graph)
+            forward.plan(1, in_capture=in_graph)
         if in_graph:
             self._captured[size] = forwards
         return partial(self._body, size, *forwards)
 
-    def __call__(self, size: Size) -> None:
+    def __call__(self, size: Size, requests: int = 0) -> None:
         for forward in self._captured.get(size, ()):
-            forward.plan()
+            forward.plan(requests)
         super().__call__(size)
 
     def _batch(self, runner: Any, places: Places) -> ForwardBatch:

@@ -145,7 +145,7 @@ class StagedDrafter(Drafter):
         self._stage(size.batch, *positions[1:], accept_lengths)
         with self.drafting():
             for work in self.by_tier:
-                work(size)
+                work(size, len(accept_lengths))
 
     def last_accepted(self, batch: int) -> Tensor:
         """In `commit`, each request's last accepted row."""

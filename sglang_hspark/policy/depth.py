@@ -44,8 +44,8 @@ class Depths:
             np.add.at(kept[..., : drafted + 1], cases % CASES, new)
 
     def passes(self, cases: Ints, free: int, step_ms: Floats, row_ms: float) -> int:
-        """The number at which the requests are fastest, by the geometric mean. `step_ms` is the
-        time of a step with no draft rows at each number from 0. The first `free` tokens take none."""
+        """The number at which the requests are fastest, by the geometric mean. `step_ms` is a
+        step's time without draft rows, at each number from 0. The first `free` tokens take none."""
         sums, seen = self._sums[cases], self._seen[cases] + GUESSES
         means = sums / seen
         guess = np.full((len(cases), 1), FIRST_CHANCE)

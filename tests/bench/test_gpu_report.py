@@ -161,19 +161,20 @@ def row(speed, replayed=1000, waiting=1):
 
 
 @pytest.mark.parametrize(
-    ("ours", "self_check", "verdicts"),
+    ("ours", "self_check", "step_ratio", "verdicts"),
     [
-        (row(995), 4.9, ["holds"] * 4),
-        (row(985, replayed=1100, waiting=4), 5.1, ["MISSED"] * 4),
-        (row(1110), None, ["MISSED", "holds", "holds", "not measured"]),
-        (None, 1, [*["open: 1 of 2"] * 3, "holds"]),
+        (row(995), 4.9, 1.01, ["holds"] * 5),
+        (row(985, replayed=1100, waiting=4), 5.1, 1.03, ["MISSED"] * 5),
+        (row(1110), None, None, ["MISSED", "holds", "holds", *["not measured"] * 2]),
+        (None, 1, 1, [*["open: 1 of 2"] * 3, "holds", "holds"]),
     ],
 )
-def test_a_target_holds_only_if_every_cell_meets_it(ours, self_check, verdicts):
+def test_a_target_holds_only_if_every_cell_meets_it(ours, self_check, step_ratio, verdicts):
     cells = small, large = Cell("chat", 1, 1), Cell("chat", 32, 1)
     rows = {(small, OURS): row(1000), (small, STOCK): row(1000), (large, STOCK): row(1000)}
     rows |= {(large, OURS): ours} if ours else {}
-    assert [one.verdict for one in targets(cells, rows, {OURS: self_check})] == verdicts
+    judged = targets(cells, rows, {OURS: self_check}, {"mtp-1": step_ratio})
+    assert [one.verdict for one in judged] == verdicts
 
 
 def trace(prompt, cached=0):

@@ -10,14 +10,15 @@ from support.sampling import assert_greedy
 
 SMALL = "--max-total-tokens", 30000, "--chunked-prefill-size", 128, "--mem-fraction-static", 0.5
 FEW = "--max-running-requests", 6, "--cuda-graph-backend-prefill", "disabled"
+SERVERS = [(kind, FEW) for kind in BUILDERS] + [("eagle3", ())]  # the last with SGLang's defaults
 
 pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
 
 
-@pytest.mark.parametrize("kind", BUILDERS)
-def test_it_drafts_as_after_a_fresh_prefill(kind, tiny, tmp_path, reference, prompts):
+@pytest.mark.parametrize(("kind", "flags"), SERVERS)
+def test_it_drafts_as_after_a_fresh_prefill(kind, flags, tiny, tmp_path, reference, prompts):
     batch = [*map(reference.encode, prompts[2:])]
-    with live_drafting(tmp_path, tiny, kind, *SMALL, *FEW, graphs=True) as server:
+    with live_drafting(tmp_path, tiny, kind, *SMALL, *flags, graphs=True) as server:
         replies, compared = compare_with_fresh_prefills(server, batch)
     for ids, reply in zip(batch, replies, strict=True):
         assert_greedy(reference, ids, reply["output_ids"])
