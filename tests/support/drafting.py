@@ -39,9 +39,9 @@ def compare_with_fresh_prefills(server, prompts):
     texts = {f"turn-{at}": ids for at, ids in enumerate(prompts)}
     (server.folder / "skips").touch()
     with server.steps() as steps:
-        replies, drafts = drafts_for(server, texts, TOKENS)
+        replies, drafts = drafts_for(server, texts, TOKENS, cache_salt=[*texts])
         texts[CACHED] = prompts[1] + replies["turn-1"]["output_ids"] + [40, 41]
-        later, more = drafts_for(server, {CACHED: texts[CACHED]}, 20)
+        later, more = drafts_for(server, {CACHED: texts[CACHED]}, 20, cache_salt=["turn-1"])
     (server.folder / "skips").unlink()
     assert later[CACHED]["meta_info"]["cached_tokens"] > TOKENS
     assert not any(step["host_reads"] for step in steps)
