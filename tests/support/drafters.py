@@ -196,7 +196,7 @@ BUILDERS = {
     for builder in (eagle, eagle3, mtp, multi_layer, dflash, dflash2, domino, lilicorr)
 }
 LABELS = dict.fromkeys(BUILDERS, "dflash") | {"eagle": "eagle", "eagle3": "eagle3"}
-LABELS |= dict.fromkeys(("mtp", "multi_layer"), "mtp")
+LABELS |= dict.fromkeys(("mtp", "multi_layer", "gemma"), "mtp")
 
 
 def save(folder, config, weights):

@@ -3,6 +3,8 @@
 import json
 from itertools import cycle
 
+import torch
+from sglang.srt.arg_groups import model_hook
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 SHARES = cycle([1, 1, 0, 1, 0, 0, 1, 0.5])  # of the drafter's passes, step by step
@@ -19,6 +21,15 @@ def watch(log):
     # SGLang allows Domino only in bfloat16 on a GPU, where drafts could not be compared.
     domino = "sglang.srt.speculative.domino_utils.validate_domino_runtime"
     plugin_hook(domino, HookType.REPLACE)(lambda **_: None)
+
+    if not torch.cuda.device_count():  # it allows Gemma 4 only on backends that it knows
+        model_hook.attention_backends_of = lambda _: ("intel_amx", "intel_amx")
+
+    @plugin_hook("sglang.srt.models.dflash.DFlashDraftModel.forward", HookType.AROUND)
+    def round_alike(forward, model, *args, input_embeds, **kwargs):
+        """SGLang's eager runner gives it embeddings in bfloat16, whatever its dtype."""
+        rounded = input_embeds.bfloat16().to(model.norm.weight.dtype)
+        return forward(model, *args, input_embeds=rounded, **kwargs)
 
     @plugin_hook("sglang_hspark.worker.step.Decoder._draft", HookType.AFTER)
     def keep_ours(draft, decoder, batch, plan):
