@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# All of SGLang's dependencies have wheels for these. uv finds one, or downloads it.
+SGLANG_PYTHONS := >=3.11,<3.13
 BIN := .venv/bin
 # A file's tests share a server, and so do neighbouring files.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
@@ -64,7 +66,8 @@ check-sglang: .venv/installed
 	$(BIN)/python -m tools.sglang_api "$$folder"
 
 .venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python --editable ".[test]"
+	@folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && \
+	$(PYTHON) -m venv "$$folder" && "$$folder/bin/pip" install --quiet uv && \
+	"$$folder/bin/uv" venv --clear --python "$(SGLANG_PYTHONS)" .venv && \
+	"$$folder/bin/uv" pip install --python $(BIN)/python --editable ".[test]"
 	touch $@
