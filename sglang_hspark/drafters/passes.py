@@ -6,6 +6,7 @@ context. That is the one kind of pass for which all backends take the lengths fr
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,7 +39,8 @@ class Places(NamedTuple):
     layout: Any = None  # SGLang's RaggedVerifyLayout, unless all requests have the full width
 
 
-class Forward(NamedTuple):
+@dataclass(frozen=True)
+class Forward:
     """One runner's model, over one pass's places."""
 
     runner: Any
