@@ -60,7 +60,8 @@ POLICY = Flag("policy", "hspark (the default), or a baseline: paper or dspark.")
 CALIBRATION = Flag("calibration", "A file from `hspark calibrate`, in place of the shipped one.")
 MAX_STEP_MS = Flag("max_step_ms", "Drafts are cut to keep a step within this. inf for no bound.")
 SELF_CHECK = Flag("self_check", "on (the default), or off to skip the checks at start-up.")
-FLAGS = (COST_CURVE, MAX_CHAIN, MAX_STEP_MS, POLICY, CALIBRATION, SELF_CHECK)
+VERIFICATION = Flag("verification", "auto (the default), or even where chains could be packed.")
+FLAGS = (COST_CURVE, MAX_CHAIN, MAX_STEP_MS, POLICY, CALIBRATION, SELF_CHECK, VERIFICATION)
 
 
 class Options(NamedTuple):
@@ -70,7 +71,9 @@ class Options(NamedTuple):
     calibration: Calibration | None = None
     max_step_ms: float | None = None  # None for the policy's own bound
     self_check: bool = True
+    why_even: str | None = None  # None if chains are packed
     # The launch fills in the rest.
+    widths: tuple[int, ...] = ()  # of even verification, in rising order
     drafter: str = NONE  # one of KINDS
     gamma: int = 1  # tokens in its block
     other_backends: tuple[str, ...] = ()  # attention backends that could serve too, the best first
@@ -87,6 +90,8 @@ class Options(NamedTuple):
             )
         if (self_check := SELF_CHECK.read(given) or "on").lower() not in ("on", "off"):
             raise LaunchError(f"{SELF_CHECK.option} is {self_check!r}", "give on or off")
+        if (verification := VERIFICATION.read(given) or "auto") not in ("auto", "even"):
+            raise LaunchError(f"{VERIFICATION.option} is {verification!r}", "give auto or even")
         return cls(
             COST_CURVE.load(given, CostCurve.load, "have one timed at start-up"),
             int(chain),
@@ -94,6 +99,7 @@ class Options(NamedTuple):
             CALIBRATION.load(given, Calibration.load, "use the shipped one"),
             _milliseconds(MAX_STEP_MS, given),
             self_check.lower() == "on",
+            f"{VERIFICATION.option} says so" if verification == "even" else None,
         )
 
     @property

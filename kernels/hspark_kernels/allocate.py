@@ -3,6 +3,8 @@
 Ties go to the earlier request, then to the earlier token. Bids never rise along a chain, so
 each request is granted a prefix, and whether a token is in it does not depend on later tokens.
 
+Where every request has one width, there is no budget: each is granted its bids that fit.
+
 A graph pads the batch, after its last request. Padding has no bid and is granted -1: no rows.
 """
 
@@ -25,15 +27,29 @@ class Grants(NamedTuple):
     start: Tensor  # int32 [batch]; the anchor's row in the tier, followed by the granted tokens'
 
 
+def rows_held_torch(granted: Tensor, width: Tensor) -> Tensor:
+    return (granted + 1).maximum(width * (granted >= 0))
+
+
+@triton.jit
+def rows_held(granted: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.where(granted >= 0, tl.maximum(granted + 1, width), 0)
+
+
 def allocate_torch(bid: Tensor, size: Tensor) -> Grants:
-    """`bid` is float32 [batch, chain]; `size` float32 [2], the real requests and the tier."""
-    levels = level_torch(bid)
+    """`bid` is float32 [batch, chain]; `size` float32 [3]: the real requests, the tier, and every
+    request's width, or 0 if chains are packed."""
+    levels, width = level_torch(bid), size[2].int()
     best = levels.flatten().sort(descending=True, stable=True)
     rank = torch.arange(levels.numel(), device=size.device)
-    given = (best.values > 0) & (rank < size[1] - size[0])
+    fits = torch.where(
+        width > 0, best.indices % levels.shape[1] < width - 1, rank < size[1] - size[0]
+    )
+    given = (best.values > 0) & fits
     granted = -(rank[: len(levels)] >= size[0]).int()
     granted.scatter_add_(0, best.indices // levels.shape[1], given.int())
-    return Grants(granted, (granted + 1).cumsum(0, dtype=torch.int32) - granted - 1)
+    rows = rows_held_torch(granted, width)
+    return Grants(granted, rows.cumsum(0, dtype=torch.int32) - rows)
 
 
 @triton.jit
@@ -75,18 +91,22 @@ def _allocate(
         cut = tl.max(tl.where(demand > budget, bars, cut))
         above = tl.max(tl.where(bars > cut, demand, above))
 
+    width = tl.load(size + 2).to(tl.int32)
+    cut = tl.where(width > 0, 0, cut)
     spare, row = tl.where(cut > 0, budget - above, 0), 0
     for first in range(0, padded, REQUESTS):
         request = first + lanes
         sure = _reaching(bids, request, batch, cut + 1, CHAIN)
         tied = _reaching(bids, request, batch, cut, CHAIN) - sure
         shared = tl.minimum(tl.maximum(spare - tl.cumsum(tied) + tied, 0), tied)
-        granted = tl.where(request < batch, sure + shared, -1)
-        start = row + tl.cumsum(granted + 1) - granted - 1
+        granted = tl.where(width > 0, tl.minimum(sure, width - 1), sure + shared)
+        granted = tl.where(request < batch, granted, -1)
+        rows = rows_held(granted, width)
+        start = row + tl.cumsum(rows) - rows
         tl.store(grants + request, granted, mask=request < padded)
         tl.store(starts + request, start, mask=request < padded)
         spare -= tl.sum(shared)
-        row += tl.sum(granted + 1)
+        row += tl.sum(rows)
 
 
 def allocate_triton(bid: Tensor, size: Tensor) -> Grants:

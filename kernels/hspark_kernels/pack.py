@@ -1,7 +1,8 @@
 """Packing: the granted chains, end to end, as the rows that the target verifies.
 
 Padding rows read as request 0's anchor, but hold token 0 and write to KV slot 0, which SGLang
-keeps for padding. The outputs are given, since the verify graphs read them by address.
+keeps for padding. Where every request has one width, the rows past its chain read so too, but have
+their own positions and slots. The outputs are given, since the verify graphs read them by address.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hspark_kernels.allocate import Grants
+from hspark_kernels.allocate import Grants, rows_held, rows_held_torch
 from hspark_kernels.common import NO_TOKEN, dispatch
 
 TAIL = tl.constexpr(256)
@@ -27,6 +28,9 @@ class Rows(NamedTuple):
     request: Tensor
     offset: Tensor  # chain tokens that the row has seen
     sample: Tensor  # the token that it tests, if the drafter sampled that one, else NO_TOKEN
+
+    def first(self, count: int) -> "Rows":
+        return Rows(*(field[:count] for field in self))
 
 
 class QueryOffsets(NamedTuple):
@@ -53,11 +57,12 @@ def pack_torch(
     tokens: Tensor,
     sampled: Tensor,
     grants: Grants,
+    width: Tensor,
 ) -> None:
-    """Fills `rows` and `query_offsets`. The first `sampled` [batch] of `tokens` were sampled."""
-    query_offsets.length.copy_(
-        F.pad(grants.granted + 1, (0, len(query_offsets.length) - len(tokens)))
-    )
+    """Fills `rows` and `query_offsets`. The first `sampled` [batch] of `tokens` were sampled.
+    `width` is the last of the sizes that `allocate` was given."""
+    held = rows_held_torch(grants.granted, width.int())
+    query_offsets.length.copy_(F.pad(held, (0, len(query_offsets.length) - len(tokens))))
     query_offsets.start.copy_(F.pad(query_offsets.length.cumsum(0), (1, 0)))
     row = torch.arange(len(rows.token), device=tokens.device, dtype=torch.int32)
     real = row < query_offsets.start[-1]
@@ -66,6 +71,8 @@ def pack_torch(
     text = torch.cat([positions.anchor[:, None], tokens, tokens[:, :1]], dim=1)
     position = (positions.before[request] + offset) * real
     slot = positions.table[positions.pool_indices[request], position] * real
+    real &= offset <= grants.granted[request]
+    request, offset = request * real, offset * real
     tests = real & (offset < grants.granted.minimum(sampled)[request])
     sample = torch.where(tests, text[request, offset + 1], NO_TOKEN.value)
     fields = text[request, offset] * real, position, slot, request, offset, sample
@@ -91,6 +98,7 @@ def _pack(
     sampled: tl.tensor,
     grants: tl.tensor,
     starts: tl.tensor,
+    even_width: tl.tensor,
     anchor_stride: int,
     context: int,
     tier: int,
@@ -100,22 +108,25 @@ def _pack(
 ) -> None:
     request, batch = tl.program_id(0), tl.num_programs(0)
     granted, start = tl.load(grants + request), tl.load(starts + request)
-    used = tl.load(starts + batch - 1) + tl.load(grants + batch - 1) + 1
+    width = tl.load(even_width).to(tl.int32)
+    length = rows_held(granted, width)
+    used = tl.load(starts + batch - 1) + rows_held(tl.load(grants + batch - 1), width)
     offset = tl.arange(0, WIDTH_LANES)
-    own, row, chain = offset <= granted, start + offset, tokens + request * CHAIN + offset
+    own, row, chain = offset < length, start + offset, tokens + request * CHAIN + offset
+    real = offset <= granted
     anchor = tl.load(anchors + request * anchor_stride)
-    token = tl.load(chain - 1, mask=own & (offset > 0), other=anchor)
+    token = tl.load(chain - 1, mask=real & (offset > 0), other=anchor)
     tests = offset < tl.minimum(granted, tl.load(sampled + request))
     sample = tl.load(chain, mask=tests, other=NO_TOKEN)
     position = tl.load(befores + request) + offset
     slot = tl.load(table + tl.load(pool_indices + request) * context + position, mask=own)
-    tl.store(out_tokens + row, token, mask=own)
+    tl.store(out_tokens + row, tl.where(real, token, 0), mask=own)
     tl.store(out_positions + row, position, mask=own)
     tl.store(out_slots + row, slot, mask=own)
-    tl.store(out_requests + row, request, mask=own)
-    tl.store(out_offsets + row, offset, mask=own)
+    tl.store(out_requests + row, tl.where(real, request, 0), mask=own)
+    tl.store(out_offsets + row, tl.where(real, offset, 0), mask=own)
     tl.store(out_samples + row, sample, mask=own)
-    tl.store(out_lengths + request, granted + 1)
+    tl.store(out_lengths + request, length)
     tl.store(out_starts + request, start)
 
     # The programs share out what lies past the last row and the last request.
@@ -140,10 +151,11 @@ def pack_triton(
     tokens: Tensor,
     sampled: Tensor,
     grants: Grants,
+    width: Tensor,
 ) -> None:
     batch, chain = tokens.shape
     _pack[(batch,)](
-        *rows, *query_offsets, *positions, tokens, sampled, *grants,
+        *rows, *query_offsets, *positions, tokens, sampled, *grants, width,
         positions.anchor.stride(0), positions.table.stride(0),
         len(rows.token), len(query_offsets.length), chain, triton.next_power_of_2(chain + 1),
     )  # fmt: skip

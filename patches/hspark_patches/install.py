@@ -24,7 +24,8 @@ LAUNCH = _patches("integration.launch", "flags resolve target_layers worker spaw
 CPU = _patches("cpu", "launch fp8 kernels ngram weights") + ("cpu.graphs",) * RECORDS_GRAPHS
 # The rest are only for HYBRID_SPARK. These are for the scheduler, and some have an HTTP half.
 SCHEDULER = (
-    *_patches("integration", "attention logits logprobs metrics pools requests reserve self_check"),
+    *_patches("integration", "attention logits logprobs metrics mrope pools recurrent requests"),
+    *_patches("integration", "reserve self_check"),
     *_patches("fixes", "dead_ends partial_text resumption seeds sessions stops weight_updates"),
 )
 # Of two hooks on one target, the later one runs first. A request must be checked for its types,

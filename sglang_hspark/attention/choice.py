@@ -1,9 +1,9 @@
 """Which attention backends can serve a model on a card, and what stops the others.
 
-There are two separate questions. `kernel_obstacle` asks whether a backend computes this model's
+There are three questions. `kernel_obstacle` asks whether a backend computes this model's
 attention at all, which is all that the drafter needs, because its blocks are of one length.
-`ragged_obstacle` asks whether it also verifies chains of uneven length, as the target must. A
-backend that passes only the first could verify chains that are padded to one length.
+`even_obstacle` asks whether it also verifies the target's chains, padded to one length, and
+`ragged_obstacle` whether it verifies them packed.
 
 The answers are read from the sources of SGLang, FlashInfer and FlashAttention. SGLang's own rules
 for each model are not repeated here: the patch `backends` asks SGLang for those.
@@ -17,6 +17,7 @@ CPU_BACKEND = "hspark_cpu"  # the CPU platform's
 # The best first. Only FlashInfer's path has run on a GPU, and it alone splits the KV by the rows
 # that each request really has.
 RAGGED_BACKENDS = ("flashinfer", "fa3", "trtllm_mha", "trtllm_mla", "fa4", CPU_BACKEND)
+EVEN_BACKENDS = (*RAGGED_BACKENDS, "triton")  # that are tried if none was named
 DRAFT_BACKENDS = ("flashinfer", "fa3", "trtllm_mha", "fa4", "triton", CPU_BACKEND)
 ANOTHER_ALGORITHM = "serve it with another --speculative-algorithm"
 PADDED_WIDTH = 16  # the most rows a request on a backend that pads all requests to the longest
@@ -33,7 +34,9 @@ _CARDS = {
     "triton": _CUDA,
     CPU_BACKEND: (CPU,),
 }
-_LATENT_CARDS = {"fa3": (HOPPER,), "fa4": (SM100, SM110), "trtllm_mla": (SM100,), "triton": _CUDA}
+_LATENT_CARDS = {"fa3": (HOPPER,), "fa4": (SM100, SM110), "trtllm_mla": (SM100,)}
+_LATENT_CARDS |= {"flashinfer": _CUDA, "triton": _CUDA}
+_LATENT_ALONE = ("flashmla", "cutlass_mla", "cutedsl_mla", "tokenspeed_mla")  # SGLang checks these
 _UNQUANTISED_KV = ("auto", "bf16", "bfloat16")
 
 
@@ -78,6 +81,7 @@ def kernel_obstacle(backend: str, attention: Attention) -> str | None:
         and not attention.latent
         and not all(_has_head_size(backend, card, *sizes) for sizes in attention.head_sizes),
         "plans for one shape of heads, and this model has several": backend == "flashinfer"
+        and not attention.latent
         and (attention.mixed_heads or len(attention.head_sizes) > 1),
         "has no kernel for float32": kernel and attention.float32,
         f"cannot read --kv-cache-dtype {attention.kv_dtype} on this device": attention.kv_dtype
@@ -91,18 +95,29 @@ def kernel_obstacle(backend: str, attention: Attention) -> str | None:
     return next((words for words, present in obstacles.items() if present), None)
 
 
-def ragged_obstacle(backend: str, attention: Attention) -> str | None:
-    """Why the backend cannot verify the target's chains, as words that follow its name."""
-    if backend not in RAGGED_BACKENDS:
-        return "cannot verify chains of uneven length"
+def even_obstacle(backend: str, attention: Attention) -> str | None:
+    """Why the backend cannot verify the target's chains at one width."""
+    if backend in _LATENT_ALONE and attention.latent:
+        return None
+    if backend not in EVEN_BACKENDS:
+        return "is not known to verify this model's chains"
     if obstacle := kernel_obstacle(backend, attention):
         return obstacle
+    if attention.chunk and not (backend in ("fa3", "fa4") and attention.chunks_on_host):
+        return f"would lose this model's chunked local attention past {attention.chunk} tokens"
+    return None
+
+
+def ragged_obstacle(backend: str, attention: Attention) -> str | None:
+    """Why the backend cannot verify them packed."""
+    if obstacle := even_obstacle(backend, attention):
+        return obstacle
+    if backend not in RAGGED_BACKENDS or (backend == "flashinfer" and attention.latent):
+        return "cannot verify chains of uneven length"
     if backend == "trtllm_mha" and attention.card != SM100:
         return "cannot verify chains of uneven length on this device"
     if backend == "trtllm_mla" and attention.width > PADDED_WIDTH:
-        return f"pads every request to the longest chain, which must be under {PADDED_WIDTH} tokens"
-    if attention.chunk and not (backend in ("fa3", "fa4") and attention.chunks_on_host):
-        return f"would lose this model's chunked local attention past {attention.chunk} tokens"
+        return "pads every request to the longest chain"
     return None
 
 

@@ -16,6 +16,7 @@ from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.errors import InputError
 from sglang_hspark.policy.calibration import SHIPPED, Calibration
 from sglang_hspark.policy.config import CONFIGS, HSPARK, PolicyConfig
+from sglang_hspark.policy.tiers import even_row_cap, even_widths
 from sglang_hspark.replay.files import Trace, read_traces
 
 
@@ -27,6 +28,7 @@ class Cell(NamedTuple):
     max_chain: int | None
     without: str | None
     max_step_ms: float | None
+    verification: str | None
 
     @property
     def config(self) -> PolicyConfig:
@@ -41,7 +43,8 @@ class Cell(NamedTuple):
     def variant(self) -> str:
         chain = f", chains of {self.max_chain}" if self.max_chain else ""
         bound = f", steps of {self.max_step_ms:g} ms" if self.max_step_ms else ""
-        return self.policy + chain + bound + (f", without {self.without}" if self.without else "")
+        without = f", without {self.without}" if self.without else ""
+        return self.policy + chain + bound + without + ", even" * (self.verification == "even")
 
     def as_json(self) -> dict[str, Any]:
         """JSON has no infinity."""
@@ -65,7 +68,8 @@ def run(args: Namespace) -> None:
     groups = [tuple(files)] if args.mix else [(path,) for path in files]
     traces = {paths: [files[path] for path in paths] for paths in groups}
     axes = [args.batch_size or [4], args.policy or ["hspark"]]
-    axes += [axis or [None] for axis in (args.max_chain, args.without, args.max_step_ms)]
+    options = args.max_chain, args.without, args.max_step_ms, args.verification
+    axes += [axis or [None] for axis in options]
     # To do without an idea that a policy does not have is no further cell.
     cells = dict.fromkeys(
         cell if cell.config != cell._replace(without=None).config else cell._replace(without=None)
@@ -135,6 +139,10 @@ def _replay(
     torch.set_num_threads(1)  # the operators are too small to share
     traces = mixed(files)
     shape = shape_for(traces, cell.batch_size, cell.config.chain)
+    if cell.verification == "even":
+        widths = even_widths(shape.gamma, shape.chain, cell.config)
+        cap = even_row_cap(shape.row_cap, cell.batch_size, widths)
+        shape = shape._replace(chain=max(widths[-1] - 1, 2), row_cap=cap, widths=widths)
     kind = Oracle if cell.policy == "oracle" else Policy
     believed = curve.in_rows_alone(shape.gamma + 1) if cell.without == "experts" else curve
     policy = kind(shape, believed, torch.device("cpu"), cell.config, calibration, tokenizer)

@@ -29,6 +29,7 @@ class Limits(NamedTuple):
     context: int  # tokens a request
     drafter: bool
     kv_tokens: int = 2**31  # that the requests can hold between them
+    widths: tuple[int, ...] = ()  # that all requests share, unless chains are packed
 
 
 def _sweeps(limits: Limits) -> Iterator[list[Load]]:
@@ -40,6 +41,10 @@ def _sweeps(limits: Limits) -> Iterator[list[Load]]:
     def load(rows: int, requests: int, context: int, drafts: bool = False) -> Load:
         tier = int(tiers.take(tiers.searchsorted(rows), mode="clip"))
         requests = min(max(requests, -(-tier // limits.width)), limits.requests, tier)
+        if limits.widths:
+            fitting = [width for width in limits.widths if requests * width <= tier]
+            filled = requests * max(fitting, default=limits.widths[0])
+            tier = int(tiers.take(tiers.searchsorted(filled), mode="clip"))
         context = max(min(context, limits.context, limits.kv_tokens // requests), 1)
         return Load(tier, requests, requests * context, drafts)
 

@@ -105,8 +105,9 @@ class Drafter(Protocol):
         graph if there is one. The rows that are then rejected lie past their request's end, where
         the next step writes before anything reads."""
 
-    def commit(self, positions: BatchPositions, accept_lengths: Tensor, tier: int) -> None:
-        """Ends every step, once it is known how many of each request's rows were accepted."""
+    def commit(self, positions: BatchPositions, accept_lengths: Tensor, rows: int) -> None:
+        """Ends every step, once it is known how many of each request's rows were accepted. The
+        target ran so many `rows` in all."""
 
     def refresh(self) -> None:
         """Called after an update of its weights, for what it has derived from them."""

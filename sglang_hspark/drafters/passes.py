@@ -55,6 +55,8 @@ class Forward:
         batch, model = copy(self.batch), self.runner.model
         batch.input_ids, batch.spec_info = tokens, copy(batch.spec_info)
         batch.spec_info.hidden_states, batch.spec_info.scored_rows = hidden, scored
+        if self.runner.model_config.model_is_mrope:
+            batch.mrope_positions = batch.positions.repeat(3, 1)
         context = forward_context(ForwardContext(attn_backend=self.backend), forward_batch=batch)
         with context, get_model().override(shared_experts=model.shared_experts_config):
             if self.in_graph:
@@ -119,7 +121,9 @@ class Pass(Work):
         self._before_norm = before_norm
         self._captured: dict[Size, list[Forward]] = {}
         with get_spec().override(speculative_num_draft_tokens=width):
-            self.backends = [runner._get_attention_backend() for runner in runners]
+            built = [runner._get_attention_backend() for runner in runners]
+        # A recurrent model's MTP head has its config, but none of its recurrent layers.
+        self.backends = [getattr(backend, "full_attn_backend", backend) for backend in built]
         for runner, backend in zip(runners, self.backends, strict=True):
             backend.prefill_attention_backend_str = runner.prefill_attention_backend_str
             backend.decode_attention_backend_str = runner.decode_attention_backend_str

@@ -85,10 +85,10 @@ class StagedDrafter(Drafter):
         if not target_graphs:
             return
         self.graph_batch_sizes = batch_sizes(len(self.verified.table) - 1)
-        graphs = resolve_decode_backend(target_graphs)
+        graphs, self._tiers = resolve_decode_backend(target_graphs), target_graphs.tiers
         with self.drafting(), model_capture_mode(), capturing(graphs, target_graphs.stream):
             for work in self.by_tier:
-                work.capture(graphs, map(self._tier_size, target_graphs.capture_num_tokens))
+                work.capture(graphs, map(self._tier_size, target_graphs.tiers))
             for work in self.by_batch:
                 work.capture(graphs, map(Size, self.graph_batch_sizes))
 
@@ -138,10 +138,12 @@ class StagedDrafter(Drafter):
     def draft_block(self, size: Size, passes: int) -> None:
         """Fills the staged batch's part of `draft`."""
 
-    def commit(self, positions: BatchPositions, accept_lengths: Tensor, tier: int) -> None:
+    def commit(self, positions: BatchPositions, accept_lengths: Tensor, rows: int) -> None:
         if not self.by_tier:
             return
-        size = self._tier_size(tier) if self.graph_batch_sizes else Size(len(accept_lengths), tier)
+        size = Size(len(accept_lengths), rows)
+        if self.graph_batch_sizes:
+            size = self._tier_size(self._tiers[bisect_left(self._tiers, rows)])
         self._stage(size.batch, *positions[1:], accept_lengths)
         with self.drafting():
             for work in self.by_tier:

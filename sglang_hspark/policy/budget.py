@@ -1,5 +1,6 @@
 """How many rows to verify, and what a row must yield."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from sglang_hspark.cost.curve import CostCurve, Floats, Load
 from sglang_hspark.policy.forecast import SAVINGS, Ints
-from sglang_hspark.policy.tiers import tiers_between
+from sglang_hspark.policy.tiers import tier_of, tiers_between, widths_within
 
 LONG_GRANT = 128  # a row's time is averaged up to so many rows a request
 RUN_A_TOKEN = 3  # a chain emits about a token for so many of its run
@@ -36,6 +37,7 @@ class Budget(NamedTuple):
     price: float
     ms: float  # the step's
     net_ms: float  # what its draft rows save, less `ms`; for bids that are savings
+    width: int = 0  # of every request, or 0 if chains are packed
 
 
 def rates_of(curve: CostCurve, contexts: Ints, row_cap: int, drafts: bool) -> Rates:
@@ -115,3 +117,23 @@ def best_budget(
     next_row_ms = (curve.step_ms(tiers[best] + step, *most[1:]) - step_ms[best]) / step
     price = float(min(goodput[best] * next_row_ms, 1.0))
     return Budget(int(tiers[best]), price, float(step_ms[best]), 0.0)
+
+
+def best_width(
+    demands: NDArray[np.float32],
+    widths: Sequence[int],
+    curve: CostCurve,
+    most: Load,
+    row_ms: float | None,
+    most_ms: float,
+) -> Budget:
+    """As `best_budget`, where every request has one of the `widths`, and pays for all of it.
+    `demands` is [requests, scenarios, savings]. A row that is paid for has no price."""
+    batch, options = most.requests, np.array(widths_within(widths, most.requests, most.tier))
+    tiers = [tier_of(batch * width, most.tier, curve.tier_tokens) for width in options]
+    step_ms = curve.step_ms(*most._replace(tier=np.array(tiers), filled=batch * options))
+    granted = np.minimum(demands, (options - 1).astype(np.float32)[:, None, None, None])
+    gain = (granted @ _INCREMENTS).sum(axis=1).mean(axis=1)
+    worth = (batch + gain) / step_ms if row_ms is None else gain * row_ms - step_ms
+    best = worth[: max(np.count_nonzero(step_ms <= most_ms), 1)].argmax()
+    return Budget(tiers[best], 0.0, float(step_ms[best]), float(worth[best]), int(options[best]))

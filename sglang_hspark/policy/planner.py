@@ -4,6 +4,7 @@ It reads no clock, only the curve and results that every rank has, so all ranks 
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from sglang_hspark.policy.budget import (
     Budget,
     Rates,
     best_budget,
+    best_width,
     later_costs,
     rates_of,
     row_costs,
@@ -30,6 +32,7 @@ from sglang_hspark.policy.forecast import (
     Ints,
 )
 from sglang_hspark.policy.skipping import Skipper
+from sglang_hspark.policy.tiers import tier_of, widths_within
 
 WRITING_STEPS = 8  # a request that has copied nothing long for so many is writing new text
 Demands = NDArray[np.float32]
@@ -37,6 +40,7 @@ Demands = NDArray[np.float32]
 
 class Decision(NamedTuple):
     load: Load
+    width: int  # of every request, or 0 if chains are packed
     ms: float
     cases: Ints  # how the forecast saw each request
     price: float  # the survival at which a typical token is worth its row
@@ -54,9 +58,15 @@ class _Bounds(NamedTuple):
 
 class Planner:
     def __init__(
-        self, pool: int, gamma: int, chain: int, row_cap: int, config: PolicyConfig
+        self,
+        pool: int,
+        gamma: int,
+        chain: int,
+        row_cap: int,
+        config: PolicyConfig,
+        widths: Sequence[int] = (),
     ) -> None:
-        self._gamma, self._chain, self._row_cap = gamma, chain, row_cap
+        self._gamma, self._chain, self._row_cap, self._widths = gamma, chain, row_cap, widths
         self._setting, self._saves = config, "savings" in config.ideas
         self._skips = self._saves and "skipping" in config.ideas
         self.forecast = Forecast(pool, gamma, chain, "forecast" in config.ideas)
@@ -93,16 +103,26 @@ class Planner:
             cases, rates = self.forecast.undrafted(cases), self._rates(curve, contexts, False)
         best = best or self._budget(bounds, rates, guess(cases)[:, :, CHAIN], drafts)
 
-        load = most._replace(drafts=drafts, tier=most.tier if fixed else best.tier)
-        return Decision(load, best.ms, cases, *self._prices(curve, load, rates, best.price))
+        tier, width = self._dictated(curve, most) if fixed else (best.tier, best.width)
+        load = most._replace(drafts=drafts, tier=tier)
+        return Decision(load, width, best.ms, cases, *self._prices(curve, load, rates, best.price))
+
+    def _dictated(self, curve: CostCurve, most: Load) -> tuple[int, int]:
+        """The tier and the width."""
+        if not self._widths:
+            return most.tier, 0
+        width = widths_within(self._widths, most.requests, most.tier)[-1]
+        return tier_of(most.requests * width, self._row_cap, curve.tier_tokens), width
 
     def _share_that_pays(self, bounds: _Bounds, rates: Rates, cases: Ints) -> float:
         """Of the passes of a drafter that takes one a token."""
         curve, free = bounds.curve, min(bounds.curve.free_draft_tokens, self._gamma)
         shares = np.arange(min(curve.draft_passes, self._gamma - free) + 1) / curve.draft_passes
-        step_ms = curve.step_ms(*bounds.most._replace(tier=len(cases), drafts=shares))
+        tier = len(cases) * min(self._widths, default=1)
+        step_ms = curve.step_ms(*bounds.most._replace(tier=tier, drafts=shares))
         within = step_ms[: max(np.count_nonzero(step_ms <= bounds.most_ms), 1)]
-        return float(shares[self.depths.passes(cases, free, within, rates.row_ms)])
+        row_ms = 0.0 if self._widths else rates.row_ms  # an even block's rows are paid for
+        return float(shares[self.depths.passes(cases, free, within, row_ms)])
 
     def _budget_if_drafting_pays(
         self, bounds: _Bounds, rates: Rates, demands: Demands, cases: Ints
@@ -116,10 +136,13 @@ class Planner:
     def _budget(self, bounds: _Bounds, rates: Rates, demands: Demands, drafts: float) -> Budget:
         """The best tier for the `demands` [requests, scenarios, savings]."""
         row_ms, surcharge_ms = rates.row_ms if self._saves else None, 0.0
+        most = bounds.most._replace(drafts=drafts)
+        if self._widths:
+            return best_width(demands, self._widths, bounds.curve, most, row_ms, bounds.most_ms)
         if rates.surcharges.any():
             paying = demands[..., PAYS].sum(axis=1)
             surcharge_ms = rates.row_ms * (paying @ rates.surcharges) / max(paying.sum(), 1)
-        most, demand = bounds.most._replace(drafts=drafts), demands.sum(axis=0)
+        demand = demands.sum(axis=0)
         return best_budget(demand, bounds.curve, most, row_ms, bounds.most_ms, surcharge_ms)
 
     def _prices(
@@ -131,6 +154,9 @@ class Planner:
             tables[0] = row_costs(curve, rates, load, self._chain)
             tables[1] = later_costs(curve, rates, load, self._chain, self._row_cap)
         costs = Costs(price, rates.empty_row)
+        if self._widths:  # a row costs as much with no token in it
+            tables[0], costs = 1, Costs(price)
+            rates = rates._replace(surcharges=np.zeros_like(rates.surcharges))
         now, later = tables[:, min(TYPICAL_RUN.value, self._chain - 1)].tolist()
         value = value_torch(TYPICAL_RUN.value + LEAD.value, rates.overhead, later)
         own_costs = np.array([rates.overheads, rates.surcharges]).T

@@ -47,6 +47,7 @@ class Shape(NamedTuple):
     chain: int  # the longest chain; at least gamma, and at least 2
     row_cap: int  # the largest tier
     drafter: bool = True  # else the lookup is alone
+    widths: tuple[int, ...] = ()  # of even verification, in rising order. With none, it is packed
 
     def history_columns(self, respells: bool) -> tuple[int, int]:
         """The tokens that a request's history holds before its prompt, and from there on."""
@@ -68,6 +69,11 @@ class Plan(NamedTuple):
     cases: Ints  # how the forecast saw each request
     drafts: float  # the share of the drafter's passes that run. See `CostCurve.drafted_tokens`
     contexts: Ints  # tokens that each request holds, but for what the step in flight will add
+    width: int = 0  # rows that every request has, or 0 if chains are packed
+
+    def rows(self, granted: Ints) -> Ints:
+        """That each request is charged for."""
+        return np.maximum(granted + 1, self.width)
 
     @property
     def load(self) -> Load:
@@ -77,7 +83,7 @@ class Plan(NamedTuple):
 
     def load_with(self, curve: CostCurve, contexts: Ints, granted: Ints) -> Load:
         """As the step ran, once its requests' true `contexts` and their grants are known."""
-        return curve.load_of(contexts, granted + 1, tier=self.tier, drafts=self.drafts)
+        return curve.load_of(contexts, self.rows(granted), tier=self.tier, drafts=self.drafts)
 
 
 class Proposal(NamedTuple):
@@ -117,13 +123,16 @@ class Policy:
         room, capacity = shape.history_columns(respells=bool(self._respeller))
         self.history = History.empty(shape.pool, room, capacity, device)
         self.model = Model.unlearned(torch.tensor(weights, dtype=torch.float32, device=device))
-        # One copy a step brings the two sizes of `allocate` and both kinds of cost for `choose`.
-        parts = [2, DEPTHS.value + 2 * shape.chain, 2 * shape.pool]
+        # One copy a step brings the sizes for `allocate` and both kinds of cost for `choose`.
+        parts = [3, DEPTHS.value + 2 * shape.chain, 2 * shape.pool]
         self._terms = torch.zeros(sum(parts), dtype=torch.float32, device=device)
         self._sizes, self._costs, own_costs = self._terms.split(parts)
+        self.width = self._sizes[2]  # the last plan's, on the device
         self._own_costs = own_costs.view(shape.pool, 2)
         self._relay: Relay[tuple[Plan, Ints, Ints]] = Relay(device)
-        self._planner = Planner(shape.pool, shape.gamma, shape.chain, shape.row_cap, config)
+        self._planner = Planner(
+            shape.pool, shape.gamma, shape.chain, shape.row_cap, config, shape.widths
+        )
         self._forecast = self._planner.forecast
         self._tenancy = np.zeros(shape.pool, np.int64)  # counts an index's owners
         self._start = np.zeros(shape.pool, np.int64)
@@ -196,12 +205,12 @@ class Policy:
                 self._prepend(pool_index, ids)
         own_costs = np.zeros((shape.pool, 2))
         own_costs[batch] = step.own_costs
-        terms = (size, step.load.tier), step.costs, own_costs.ravel()
+        terms = (size, step.load.tier, step.width), step.costs, own_costs.ravel()
         _send(np.concatenate(terms, dtype=np.float32), self._terms)
         length = np.minimum(contexts + shape.chain + 1, shape.context + 1)
         span = int((length - self._start[batch]).max())
         tier, drafts = step.load.tier, step.load.drafts
-        return Plan(batch, tier, step.price, span, step.cases, drafts, contexts)
+        return Plan(batch, tier, step.price, span, step.cases, drafts, contexts, step.width)
 
     def propose(
         self, pool_indices: Tensor, block: Tensor, confidence: Tensor, greedy: Tensor, span: int

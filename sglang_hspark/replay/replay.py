@@ -154,16 +154,16 @@ def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None
         proposal = policy.propose(
             torch.from_numpy(pool_indices), block, confidence, greedy, plan.span
         )
-        target_tokens = futures[offset <= proposal.grants.granted.numpy()[:, None]]
+        granted = proposal.grants.granted.numpy()
+        target_tokens = futures[offset < plan.rows(granted)[:, None]]
         acceptance = policy.commit(proposal, torch.from_numpy(target_tokens))
         policy.report(plan, proposal, acceptance)
 
-        granted = proposal.grants.granted.numpy()
         load = plan.load_with(curve, (prompt + done)[pool_indices], granted)
         if isinstance(policy, Oracle):
             tiers = tiers_up_to(plan.tier, curve.tier_tokens)
             load = load._replace(tier=tiers[tiers.searchsorted(len(target_tokens))])
-        ms = curve.charged_ms(load._replace(after_prefill=bool(admitted)), granted + 1)
+        ms = curve.charged_ms(load._replace(after_prefill=bool(admitted)), plan.rows(granted))
         accept_lengths = np.minimum(acceptance.length.numpy(), (total - done)[pool_indices])
         done[pool_indices] += accept_lengths
         for pool_index in pool_indices[done[pool_indices] == total[pool_indices]].tolist():

@@ -24,7 +24,8 @@ class EagerStages(Stages):
         proposal = self.policy.propose(pool_indices, draft.tokens, draft.confidence, greedy, span)
         _, chains, grants = proposal
         sampled = chains.graft if may_sample else torch.zeros_like(chains.graft)
-        pack(buffers.rows(tier), buffers.query_offsets, positions, chains.tokens, sampled, grants)
+        out = buffers.rows(tier), buffers.query_offsets
+        pack(*out, positions, chains.tokens, sampled, grants, self.policy.width)
         return Selection(proposal, before)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> None:

@@ -27,7 +27,7 @@ class _Key(NamedTuple):
 class GraphStages(Stages):
     def __init__(self, eager: EagerStages, target_graphs: Any, drafter: Drafter) -> None:
         self._eager, self._drafter = eager, drafter
-        self._tiers, self._logits = target_graphs.capture_num_tokens, target_graphs.logits
+        self._tiers, self._logits = target_graphs.tiers, target_graphs.logits
         self._batches = drafter.graph_batch_sizes or batch_sizes(eager.policy.shape.pool - 1)
         self._origins = [Origin.NONE, Origin.GRAPH] if drafter.graph_batch_sizes else [Origin.NONE]
         self._key: _Key | None = None  # of the step in hand, unless it was selected eagerly
@@ -100,7 +100,8 @@ class GraphStages(Stages):
         if sampling.mode is not Mode.GREEDY:
             for static, live in zip(self._params[:-1], sampling.params[:-1], strict=True):
                 static[: len(live)] = live
-        self._by_tier.replay((sampling.mode, len(logits)), None)
+        tier = self._tiers[bisect_left(self._tiers, len(logits))]
+        self._by_tier.replay((sampling.mode, tier), None)
 
     def commit(self, selection: Selection) -> Outcome:
         if self._key is None:

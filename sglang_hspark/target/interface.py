@@ -24,20 +24,27 @@ class Target(Protocol):
     def prepare_graphs(self, tiers: Sequence[int], query_offsets: QueryOffsets) -> None:
         """Called before SGLang captures the target. A graph reads `query_offsets` by address."""
 
+    def finish_graphs(self) -> None:
+        """Called once SGLang has captured it, or has not."""
+
     @property
     def graphs(self) -> Any:
-        """Once they are captured: their runner, with its `logits`. None if there are none."""
+        """Their runner, with its `tiers` and `logits`. None unless they are captured."""
 
     def verify(
-        self, batch: ScheduleBatch, rows: Rows, query_offsets: QueryOffsets
+        self, batch: ScheduleBatch, rows: Rows, query_offsets: QueryOffsets, width: int
     ) -> GenerationBatchResult:
-        """Gives logits for the tier's `rows`, or at least for those that hold a token. A rejected
-        row needs no undoing: the next step writes its KV slot before anything reads it."""
+        """Gives logits for the tier's `rows`, or at least for those that hold a token. `width` is
+        the plan's."""
+
+    def commit(self, batch: ScheduleBatch, accept_lengths: Tensor) -> None:
+        """Moves any recurrent state on by the accepted rows. A rejected row's KV needs no undoing:
+        the next step writes its slot before anything reads it."""
 
 
 def verifying_backend(runner: Any) -> Any:
-    """A model runner's attention backend, or the one of its two that takes verify passes."""
-    backend = runner.attn_backend
+    """A model runner's attention backend, or the part of it that attends in verify passes."""
+    backend = getattr(runner.attn_backend, "full_attn_backend", runner.attn_backend)
     if isinstance(backend, HybridAttnBackend):
         return backend._select_backend(ForwardMode.TARGET_VERIFY)
     return backend

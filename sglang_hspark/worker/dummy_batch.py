@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ def dummy_batch(runner: Any, anchors: torch.Tensor, contexts: Sequence[int]) -> 
         spec_algorithm=runner.spec_algorithm,
     )
     lengths = torch.tensor(contexts)
+    # These are read for a model with M-RoPE or recurrent layers.
+    batch.multimodal_inputs = [None] * len(anchors)
+    batch.tree_cache = SimpleNamespace(page_size=runner.page_size)
+    batch.mamba_lazy_spec_track_positions_cpu = [0] * len(anchors)
     batch.forward_mode = ForwardMode.DECODE
     batch.req_pool_indices = torch.ones_like(anchors).cumsum(0)
     batch.seq_lens = lengths.to(anchors.device)
@@ -33,6 +38,8 @@ def dummy_batch(runner: Any, anchors: torch.Tensor, contexts: Sequence[int]) -> 
         batch, runner.model_config.vocab_size
     )
     batch.spec_info = make_draft_input_v2(bonus_tokens=anchors, new_seq_lens=batch.seq_lens)
+    if getattr(runner.attn_backend, "needs_cpu_seq_lens", True):
+        batch.seq_lens_cpu, batch.seq_lens_sum = lengths, sum(contexts)
     reach = lengths + get_spec().speculative_num_draft_tokens
     batch.spec_info.nxt_kv_lens_cpu, batch.spec_info.nxt_kv_lens_sum = reach, int(reach.sum())
     return batch

@@ -27,7 +27,8 @@ def note_copied(req: Any, tokens: float) -> None:
 
 def set_widths(reqs: Sequence[Any], free: int, others_wait: bool, shape: Shape) -> None:
     """For the next step, given the KV slots that are `free`."""
-    block, full = shape.gamma + 1, shape.chain + 1
+    # Even verification writes every row, whether it holds a token or not.
+    block, full = max(shape.widths, default=shape.gamma + 1), shape.chain + 1
     narrow = min(max(BLOCK_ROWS, block), full)
     ahead = sum(req.kv.kv_allocated_len - req.kv.kv_committed_len for req in reqs)
     spare = max(free + ahead - 2 * narrow * len(reqs), 0)

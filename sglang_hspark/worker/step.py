@@ -65,7 +65,7 @@ class Decoder:
         proposal, rows = selection.proposal, buffers.rows(plan.tier)
 
         features = BatchFeatures(batch, positions, proposal, grammar_barrier)
-        verified = self.target.verify(batch, rows, buffers.query_offsets)
+        verified = self.target.verify(batch, rows, buffers.query_offsets, plan.width)
         output = verified.logits_output
         logits, sampler = output.next_token_logits, self.target.runner.sampler
 
@@ -73,6 +73,7 @@ class Decoder:
         self.stages.sample(logits, sampling)
         self.ranks.sync(SpecTpSyncSite.DSPARK_ACCEPT_SAMPLE, buffers.target_tokens[: plan.tier])
         acceptance, seq_lens = self.stages.commit(selection)
+        self.target.commit(batch, acceptance.length)
         self.drafter.commit(positions, acceptance.length, len(logits))
 
         self.policy.report(plan, proposal, acceptance)

@@ -9,7 +9,6 @@ import torch
 from sglang.srt.layers.dp_attention import get_dp_tp_group
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.spec_tp_sync import SpecTpSync, SpecTpSyncSite
 
@@ -18,11 +17,12 @@ from sglang_hspark.drafters.interface import Drafter, Launch, Publish
 from sglang_hspark.kinds import KINDS, label_of
 from sglang_hspark.options import options_of
 from sglang_hspark.policy.policy import Shape
-from sglang_hspark.policy.tiers import GRAPH_TIER_ROWS, tiers_up_to
+from sglang_hspark.policy.tiers import GRAPH_TIER_ROWS, even_row_cap, tiers_up_to
 from sglang_hspark.stages.eager import EagerStages
 from sglang_hspark.stages.graphs import GraphStages
 from sglang_hspark.stages.interface import Buffers
 from sglang_hspark.target import memory
+from sglang_hspark.target.even import EvenTarget
 from sglang_hspark.target.interface import Target
 from sglang_hspark.target.packed import PackedTarget
 from sglang_hspark.worker import policies, reserve
@@ -47,8 +47,11 @@ class HybridSparkWorker(BaseSpecWorker):
         self.drafter: Drafter = module.load(launch)
         for runner in self.drafter.runners:
             runner.hspark_drafter = self.drafter  # for the patch `weight_updates`
-        width = get_spec().speculative_num_draft_tokens
-        self.target: Target = PackedTarget(target_worker, width, self.drafter.update)
+        self.target: Target = (
+            EvenTarget(target_worker, self.options.widths, self.drafter.update)
+            if self.options.widths
+            else PackedTarget(target_worker, self.options.max_chain + 1, self.drafter.update)
+        )
         # SGLang reads these.
         self._target_worker, self.model_runner = target_worker, target_worker.model_runner
         self._draft_worker = self.drafter.model_worker
@@ -85,6 +88,7 @@ class HybridSparkWorker(BaseSpecWorker):
             chain=self.target.width - 1,
             row_cap=0,
             drafter=bool(self.drafter.runners),
+            widths=self.options.widths,
         )
         free_gb = self.ranks.available_memory_gb(
             SpecTpSyncSite.DSPARK_MEM, runner.device, self.gpu_id, group=get_dp_tp_group()
@@ -92,11 +96,15 @@ class HybridSparkWorker(BaseSpecWorker):
         free = int(free_gb * 2**30) - shape.history_bytes  # the policy is still to be built
         row = memory.bytes_per_row(config, self.target.logits_dtype, self.drafter.tapped_layers)
         cap = memory.row_cap(free, row, runner.max_running_requests, self.target.width)
-        return shape._replace(row_cap=min([cap, *memory.capturers_rows()]))
+        cap = min([cap, *memory.capturers_rows()])
+        if shape.widths:
+            cap = even_row_cap(cap, runner.max_running_requests, shape.widths)
+        return shape._replace(row_cap=cap)
 
     def init_cuda_graphs(self) -> None:
         """The last stage of SGLang's start-up, so the first at which a step can be timed."""
         decoder, policy, graphs = self.decoder, self.decoder.policy, self.target.graphs
+        self.target.finish_graphs()
         self.drafter.capture_graphs(graphs)
         if graphs:
             decoder.stages = GraphStages(self.eager, graphs, self.drafter)
@@ -104,10 +112,13 @@ class HybridSparkWorker(BaseSpecWorker):
             self.costs = StepCosts(decoder, self.options)
             policy.reset()
         beside = " and the lookup" if policy.shape.drafter else ", so the lookup alone"
+        widths = " or ".join(map(str, policy.shape.widths))
+        even = f"verified evenly at a width of {widths} as {self.options.why_even}"
         logger.info(
-            "HYBRID_SPARK: %s, chains of up to %d tokens, %d rows a step at the most, %s, %s",
+            "HYBRID_SPARK: %s, chains of up to %d tokens, %s, %d rows a step at the most, %s, %s",
             self._kind.name + beside,
             policy.shape.chain,
+            even if widths else "verified packed",
             policy.shape.row_cap,
             "in graphs" if graphs else "without graphs",
             policy.curve,

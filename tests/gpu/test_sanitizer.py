@@ -11,7 +11,7 @@ check_kernels(Shape(0, 0, vocab=151936, gamma=7, chain=255, row_cap=8192), torch
 """
 OVERRUN = """
 from hspark_kernels.allocate import *
-allocate(torch.rand(1, 7).cuda(), torch.tensor([500.0, 900.0]).cuda()).start.cpu()
+allocate(torch.rand(1, 7).cuda(), torch.tensor([500.0, 900.0, 0.0]).cuda()).start.cpu()
 """
 
 pytestmark = pytest.mark.skipif(

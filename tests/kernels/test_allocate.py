@@ -7,8 +7,8 @@ from hspark_kernels.allocate import allocate_torch, allocate_triton
 from support.kernels import both
 
 
-def allocate(survival, budget, padding=0):
-    size = torch.tensor([len(survival), len(survival) + budget], dtype=torch.float32)
+def allocate(survival, budget, padding=0, width=0):
+    size = torch.tensor([len(survival), len(survival) + budget, width], dtype=torch.float32)
     padded = torch.nn.functional.pad(torch.as_tensor(survival), (0, 0, 0, padding))
     return both(allocate_triton, allocate_torch, padded, size)
 
@@ -16,6 +16,13 @@ def allocate(survival, budget, padding=0):
 def test_padding_takes_no_rows():
     granted, start = allocate([[0.5, 0.5], [1.0, 0.0]], 9, padding=2)
     assert (granted.tolist(), start.tolist()) == ([2, 1, -1, -1], [0, 3, 5, 5])
+
+
+@pytest.mark.parametrize(("width", "granted"), [(2, [1, 1, 0]), (3, [2, 1, 0]), (4, [3, 1, 0])])
+def test_at_one_width_each_request_is_granted_its_bids_that_fit(width, granted):
+    grants = allocate([[0.1] * 3, [1.0, 0.0, 0.0], [0.0] * 3], 3 * (width - 1), 2, width)
+    assert grants.granted.tolist() == [*granted, -1, -1]
+    assert grants.start.tolist() == [width * at for at in (0, 1, 2, 3, 3)]
 
 
 @given(

@@ -15,13 +15,15 @@ from support.kernels import both
     st.integers(1, 5),
     st.integers(0, 3),
     st.sampled_from([0, 3, 2000]),
+    st.booleans(),
 )
-def test_chains_lie_end_to_end_and_padding_touches_nothing(seed, chain, real, padding, spare):
+def test_chains_lie_end_to_end_and_padding_touches_nothing(seed, chain, real, padding, spare, even):
     rng, batch = random.Random(seed), real + padding
     torch.manual_seed(seed)
     granted = [rng.choice([0, chain, rng.randint(0, chain)]) for _ in range(real)] + [-1] * padding
-    lengths = torch.tensor(granted, dtype=torch.int32) + 1
-    grants = Grants(lengths - 1, lengths.cumsum(0).int() - lengths)
+    width = even * rng.randint(max(granted) + 1, chain + 1)
+    lengths = torch.tensor([max(n + 1, width) for n in granted[:real]] + [0] * padding).int()
+    grants = Grants(torch.tensor(granted).int(), lengths.cumsum(0).int() - lengths)
     table = torch.randint(1, 9999, (9, 600), dtype=torch.int32)
     positions = BatchPositions(table, *(torch.randint(high, (batch,)) for high in (9, 300, 99)))
     tokens, sampled = torch.randint(99, (batch, chain)), torch.randint(4, (batch,)).int()
@@ -30,7 +32,8 @@ def test_chains_lie_end_to_end_and_padding_touches_nothing(seed, chain, real, pa
     query_offsets = QueryOffsets(
         *(torch.full((batch + spare + n,), 7, dtype=torch.int32) for n in (0, 1))
     )
-    both(pack_triton, pack_torch, rows, query_offsets, positions, tokens, sampled, grants)
+    chains = tokens, sampled, grants, torch.tensor(float(width))
+    both(pack_triton, pack_torch, rows, query_offsets, positions, *chains)
 
     wanted = []
     for i in range(real):
@@ -48,6 +51,8 @@ def test_chains_lie_end_to_end_and_padding_touches_nothing(seed, chain, real, pa
                     sample,
                 ]
             )
+        for position in positions.before[i] + torch.arange(granted[i] + 1, lengths[i]):
+            wanted.append([0, position, table[positions.pool_indices[i], position], 0, 0, -1])
     assert torch.stack(rows, dim=1).equal(torch.tensor(wanted + [[0, 0, 0, 0, 0, -1]] * spare))
     assert query_offsets.length.tolist() == lengths.tolist() + [0] * spare
     assert query_offsets.start.diff(prepend=torch.zeros(1)).tolist() == [

@@ -16,12 +16,12 @@ from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.kv_index_translator import KVIndexTranslator
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang_hspark.target.tier_runner import TierRunner
 
 from sglang_hspark.attention import wrapper
 from sglang_hspark.attention.backend import RaggedFlashInferBackend
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.stages import sampling
-from sglang_hspark.target.tier_runner import TierRunner
 
 
 @pytest.mark.parametrize("ours", [RaggedFlashInferBackend, TierRunner])

@@ -45,7 +45,7 @@ def p_value(rows_each, looks_ahead, attention_ms=0):
         positions = BatchPositions(
             torch.zeros(RUNS, 5).int(), pool_indices, torch.zeros_like(pool_indices), anchor
         )
-        pack(packed, query_offsets, positions, chains.tokens, chains.graft, grants)
+        pack(packed, query_offsets, positions, chains.tokens, chains.graft, grants, policy.width)
         target, drafter = TARGET[packed.token].log(), DRAFTER[text[:, :-1]].log()
         target_tokens = rejection_sample(
             target, drafter, torch.ones(RUNS), packed, torch.rand(plan.tier, COINS.value)

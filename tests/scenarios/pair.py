@@ -50,11 +50,9 @@ def ask_all(live, requests):
     return together(lambda request: ask(live, request), requests)
 
 
-def assert_long_chains(steps):
+def assert_long_chains(steps, long=LONG):
     """Also, that no step wrote outside a request's own KV slots."""
-    assert (
-        max(accept_lengths for step in steps for accept_lengths in step["accept_lengths"]) >= LONG
-    )
+    assert max(max(step["accept_lengths"]) for step in steps) >= long
     for step in steps:
         for reach, held in zip(step["reach"], step["held"], strict=True):
             assert reach <= held <= step["row"]

@@ -13,7 +13,7 @@ from scenarios.pool import OVERBOOKED, SMALL_POOL, assert_every_slot_is_back, cu
 from scenarios.traffic import is_greedy, request_for, torn_characters
 from support.answers import ask, assert_same, generate
 from support.copier import prompt_for
-from support.live import FEW_GRAPHS
+from support.live import DEAR_ROWS, EVEN, FEW_GRAPHS
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +98,21 @@ def test_with_another_drafter(pair, copier, tmp_path, drafter, flags, graphs):
         tally = run_half(pair.plain, hybrid, range(FIRST_SEED, FIRST_SEED + REQUESTS // 4))
     assert_long_chains(steps)
     assert tally["compared with plain decoding"] > REQUESTS // 8
+
+
+@pytest.mark.parametrize(
+    ("drafter", "flags", "graphs", "block"),
+    [("dspark", "--page-size 16", False, 8), ("eagle3", "", True, 4)],
+)
+def test_with_even_verification(pair, copier, tmp_path, drafter, flags, graphs, block):
+    flags = *SMALL_POOL, *flags.split(), *FEW_GRAPHS * graphs, *EVEN
+    options = {"drafter": drafter, "graphs": graphs, "curve": DEAR_ROWS, **OVERBOOKED}
+    with live_hybrid(tmp_path, copier, *flags, **options) as hybrid, hybrid.steps() as steps:
+        tally = run_half(pair.plain, hybrid, range(FIRST_SEED, FIRST_SEED + REQUESTS // 4))
+    assert_long_chains(steps, 16)
+    assert {step["width"] for step in steps} == {block, 16}
+    assert tally["compared with plain decoding"] > REQUESTS // 8
+    assert f"verified evenly at a width of {block} or 16" in (tmp_path / "server.log").read_text()
 
 
 def test_mixed_traffic_gets_plain_decodings_answers(pair, copier, tmp_path):

@@ -60,12 +60,14 @@ prices = price_triton(candidates, torch.empty(BATCH, GAMMA), greedy, model, True
 chains = choose_triton(
     candidates, prices, greedy, history.length, pool_indices, torch.empty(6 + 2 * CHAIN)
 )
-grants = allocate_triton(chains.bid, torch.empty(2))
+grants = allocate_triton(chains.bid, torch.empty(3))
 target, drafter = torch.empty(TIER, VOCAB).bfloat16(), torch.empty(BATCH, GAMMA, VOCAB).bfloat16()
 packed = Rows(*torch.empty(len(Rows._fields), TIER).long())
 query_offsets = QueryOffsets(torch.empty(BATCH).int(), torch.empty(BATCH + 1).int())
 positions = BatchPositions(torch.empty(8, CONTEXT).int(), pool_indices, pool_indices, pool_indices)
-pack_triton(packed, query_offsets, positions, chains.tokens, chains.graft, grants)
+pack_triton(
+    packed, query_offsets, positions, chains.tokens, chains.graft, grants, torch.empty(3)[2]
+)
 schedule_triton(
     WorkList.empty(192, TIER, 256), pool_indices, query_offsets.length, Tiling(4, 128, 33, -1)
 )
@@ -78,5 +80,5 @@ learn_triton(
     grants.granted,
     accept_triton(history, pool_indices, chains, grants, target_tokens),
 )
-allocate_triton(torch.empty(128, CHAIN), torch.empty(2))
+allocate_triton(torch.empty(128, CHAIN), torch.empty(3))
 print(json.dumps(built))

@@ -17,6 +17,8 @@ from support.forked import Forked
 DTYPE = "float16" if torch.cuda.is_available() else "float32"
 # Rows cost next to nothing, so chains are long whatever the machine.
 CHEAP_ROWS = {"base_ms": 10, "verify_tokens": [0, 256], "verify_ms": [0, 2]}
+DEAR_ROWS = CHEAP_ROWS | {"verify_ms": [0, 60]}  # only a copy pays for a wide step
+EVEN = "--speculative-hspark-verification", "even"
 FEW_TIERS = "--max-running-requests", 6, "--speculative-hspark-max-chain", 31
 FEW_GRAPHS = *FEW_TIERS, "--cuda-graph-bs-decode", 1, 2, 6  # recording takes a second a tier
 GRAPHS_A_STEP = 5  # draft, select, verify, sample, commit

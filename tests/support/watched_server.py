@@ -31,7 +31,7 @@ DSPARKS = [  # SGLang itself imports every model's file, and with them some help
     "hspark_patches.integration.drafters.dspark",
     "sglang.srt.speculative.dspark_components.dspark_worker_v2",
 ]
-reads, launched, replayed, offered = HostReads(), [], [], []
+reads, launched, replayed, offered, planned = HostReads(), [], [], [], []
 
 
 def watch_on_cpu(run, batch):
@@ -53,7 +53,9 @@ def watch_on_cpu(run, batch):
         "rids": [req.rid for req in batch.reqs],
         "offered": sorted({token for chains in offered for token in chains.unique().tolist()}),
         # For each request: the KV slots that the step wrote up to, those it holds, and the most.
-        "reach": (result.new_seq_lens - result.accept_lens + result.cap_lens).tolist(),
+        "reach": (
+            result.new_seq_lens - result.accept_lens + result.cap_lens.clamp(min=planned[0].width)
+        ).tolist(),
         "held": [req.kv.kv_allocated_len for req in batch.reqs],
         "row": batch.req_to_token_pool.req_to_token.shape[1],
     }
@@ -73,6 +75,7 @@ def record_step(original, worker, batch, *args):
     synced = batch.seq_lens_cpu is not None
     watch = watch_on_cpu if worker.decoder.device.type == "cpu" else watch_on_gpu
     result, step = watch(lambda: original(worker, batch, *args), batch)
+    step["width"] = planned[0].width
     step["host_reads"] += ["seq_lens_cpu"] * synced
     with (WATCH / "steps.jsonl").open("ab", buffering=0) as file:
         file.write(f"{json.dumps(step)}\n".encode())  # at once, as ranks share the file
@@ -87,7 +90,7 @@ def plant(policy, pool_indices, block, confidence, greedy, span):
 
 @plugin_hook("sglang_hspark.policy.policy.Policy.report", HookType.BEFORE)
 def note_chains(policy, plan, proposal, *args):
-    offered[:] = [proposal.chains.tokens]
+    offered[:], planned[:] = [proposal.chains.tokens], [plan]
 
 
 @plugin_hook("torch.cuda.CUDAGraph.replay", HookType.BEFORE)

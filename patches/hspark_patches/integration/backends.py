@@ -1,10 +1,10 @@
 """Chooses the attention backends of the target and of the drafter, or refuses with a remedy.
 
-SGLang picks a backend for steps of one length, and several of its picks cannot verify our chains.
-So we name one before it does. `attention.choice` says which backends are right for the model on
-this card. SGLang has rules of its own for each model, so each candidate, and each remedy that we
-suggest, is first tried on a copy of the arguments. This goes when every backend verifies chains of
-uneven length. `resolve` calls it.
+SGLang picks a backend for steps of one length, and several of its picks cannot verify packed
+chains. So we name one that can, if there is one, before it does. `attention.choice` says which
+backends are right for the model on this card. SGLang has rules of its own for each model, so each
+candidate, and each remedy that we suggest, is first tried on a copy of the arguments. This goes
+when every backend verifies chains of uneven length. `resolve` calls it.
 """
 
 import logging
@@ -28,12 +28,13 @@ from sglang.srt.runtime_context import get_platform
 from sglang_hspark.attention import choice
 from sglang_hspark.attention.choice import ANOTHER_ALGORITHM, Attention
 from sglang_hspark.errors import LaunchError
-from sglang_hspark.options import ALGORITHM, MAX_CHAIN, Options, options_of
+from sglang_hspark.options import ALGORITHM, options_of
 
 logger = logging.getLogger(__name__)
 
-Changes = dict[str, Any]  # values for fields of ServerArgs, or of our Options
+Changes = dict[str, Any]  # values for fields of ServerArgs
 Adjust = Callable[[Any], None]  # SGLang's `handle_model_specific_adjustments`
+Question = Callable[[str, Attention], str | None]  # one of `choice`'s
 
 _REJECTED = "is one that SGLang does not use for this model with these flags"
 
@@ -42,13 +43,15 @@ def choose_for_target(server_args: Any, adjust: Adjust) -> None:
     """Keeps the backend that was named, or declares the best. Notes the others that would do."""
     cfg, trial = resolving_view(server_args), _Trial(server_args, adjust)
     named = getattr(cfg, trial.field)
-    working = trial.working({})
+    working, options = trial.working({}), options_of(server_args)
     if not working or (named and named not in working):
         raise trial.refusal(named)
     backend = named or working[0]
+    if obstacle := trial.obstacle(backend, {}, choice.ragged_obstacle):
+        options = options._replace(why_even=options.why_even or f"{backend} {obstacle}")
     declare_resolution(server_args, ALGORITHM, **trial.naming(backend))
     others = tuple(other for other in working if other != backend)
-    server_args._hspark_options = options_of(server_args)._replace(other_backends=others)
+    server_args._hspark_options = options._replace(other_backends=others)
     if (chunk := _chunk(model := model_config_of(server_args))) and model.context_len <= chunk:
         # The pool of the chunked layers would save nothing, and verify graphs cannot address it.
         declare_resolution(server_args, ALGORITHM, disable_hybrid_swa_memory=True)
@@ -111,11 +114,18 @@ class _Trial:
         return {"attention_backend": self.cfg.attention_backend or backend, self.field: backend}
 
     def working(self, changes: Changes) -> list[str]:
-        return [each for each in choice.RAGGED_BACKENDS if not self.obstacle(each, changes)]
+        """Those that verify packed chains come first."""
+        named = filter(None, [getattr(self.cfg, self.field)])
+        tried = dict.fromkeys([*choice.EVEN_BACKENDS, *named])
+        attention = _of_target(self._copy(changes))
+        working = (each for each in tried if not self.obstacle(each, changes))
+        return sorted(working, key=lambda each: bool(choice.ragged_obstacle(each, attention)))
 
-    def obstacle(self, backend: str, changes: Changes) -> str | None:
+    def obstacle(
+        self, backend: str, changes: Changes, ask: Question = choice.even_obstacle
+    ) -> str | None:
         record = self._copy(changes | self.naming(backend))
-        if obstacle := choice.ragged_obstacle(backend, _of_target(record)):
+        if obstacle := ask(backend, _of_target(record)):
             return obstacle
         try:
             self._resolve(record)
@@ -124,7 +134,7 @@ class _Trial:
         # SGLang may have put another backend in its place, or changed the KV cache's type.
         if getattr(resolving_view(record), self.field) != backend:
             return _REJECTED
-        return choice.ragged_obstacle(backend, _of_target(record))
+        return ask(backend, _of_target(record))
 
     def refusal(self, named: str | None) -> LaunchError:
         """Its remedy changes as few flags as it can."""
@@ -141,7 +151,7 @@ class _Trial:
         if not named:  # SGLang may object to something else altogether, in its own words
             self._resolve(self._copy({}))
         card = _of_launch(self.cfg).card
-        tried = [each for each in choice.RAGGED_BACKENDS if choice.runs_on(each, card)]
+        tried = [each for each in choice.EVEN_BACKENDS if choice.runs_on(each, card)]
         unnamed = f", without {choice.verifying_flag(self.server_args)}" if named else ""
         return LaunchError(self._cause(tried), ANOTHER_ALGORITHM + unnamed)
 
@@ -151,13 +161,8 @@ class _Trial:
 
     def _concessions(self) -> dict[str, Changes]:
         """What the user might give up, by the words that ask for it, the least costly first."""
-        attention, narrow = _of_target(self.server_args), choice.PADDED_WIDTH
+        attention = _of_target(self.server_args)
         concessions: list[tuple[Any, str, Changes]] = [
-            (
-                attention.latent,
-                f"pass {MAX_CHAIN.option} {narrow - 1}",
-                {"max_chain": narrow - 1},
-            ),
             (attention.float32, "pass --dtype bfloat16", {"dtype": "bfloat16"}),
             (True, "pass --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8_e4m3"}),
             (True, "pass --kv-cache-dtype bf16", {"kv_cache_dtype": "bf16"}),
@@ -178,9 +183,8 @@ class _Trial:
         rebuild, state = self.server_args.__reduce__()  # `copy` would drop what is resolved so far
         record = rebuild(*state)
         record._resolved_overrides = list(record._resolved_overrides)
-        ours = {field: value for field, value in changes.items() if field in Options._fields}
-        record._hspark_options = options_of(self.server_args)._replace(**ours)
-        declare_resolution(record, ALGORITHM, **{f: changes[f] for f in changes.keys() - ours})
+        record._hspark_options = options_of(self.server_args)
+        declare_resolution(record, ALGORITHM, **changes)
         return record
 
     def _resolve(self, record: Any) -> None:

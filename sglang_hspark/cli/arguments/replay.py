@@ -37,6 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=[*IDEAS, "nothing"],
         metavar="IDEA",
     )
+    several(
+        "--verification",
+        "even gives every request as many rows, and charges them all (default: packed)",
+        choices=["packed", "even"],
+    )
     parser.add_argument(
         "--mix", action="store_true", help="serve the files together, a request of each in turn"
     )

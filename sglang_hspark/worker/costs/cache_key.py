@@ -45,6 +45,7 @@ def setup_of(decoder: Decoder, policy: str, table: object) -> dict[str, str]:
         "overlap": not get_schedule().disable_overlap_schedule,
         "policy": policy,
         "limits": f"{runner.max_running_requests} requests of {decoder.target.width} rows",
+        "widths": decoder.policy.shape.widths or None,
         "table": table and _digest(table),
     }
     return {name: str(value) for name, value in setup.items() if value is not None}

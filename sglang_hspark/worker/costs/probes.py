@@ -91,5 +91,6 @@ def measure(
         context=max(shape.context - decoder.target.width - 1, shape.context // 2),
         drafter=decoder.drafter.passes > 0,
         kv_tokens=_kv_tokens(decoder),
+        widths=shape.widths,
     )
     return measure_curve(partial(_time_step, decoder), limits, experts, window)

@@ -24,14 +24,15 @@ class Grammars:
         grants: Grants,
         barrier: Callable[[], None] | None,
     ) -> None:
-        self._batch, self._barrier, self._start = batch, barrier, grants.start
+        self._batch, self._barrier = batch, barrier
+        self._start = (grants.granted + 1).cumsum(0) - grants.granted - 1  # in the mask
         self._chains, self._granted = async_d2h(chains), async_d2h(grants.granted)
         self._arrived = torch.get_device_module(chains.device).Event()
         self._arrived.record()
 
     @cached_property
     def _mask(self) -> GrammarMask | None:
-        """A row for each row of the tier that is in use, in the same order."""
+        """A row for each row of the tier that holds a token, in the same order."""
         if self._barrier is not None:
             self._barrier()  # the grammars take in the last step's tokens
         self._arrived.synchronize()

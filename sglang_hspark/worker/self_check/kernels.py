@@ -17,7 +17,7 @@ from sglang_hspark.errors import LaunchError
 from sglang_hspark.policy.policy import Policy, Shape
 from sglang_hspark.request_options import RequestOptions
 
-CONTEXT, LIKELY_TOKENS = 2048, 3
+CONTEXT, ROWS, LIKELY_TOKENS = 2048, 1024, 3
 STEPS = ((3, 32), (9, 56))  # requests and tier; each batch is padded by one
 _CURVE = CostCurve(base_ms=6, verify_tokens=[0, 256], verify_ms=[0, 2])
 
@@ -29,7 +29,7 @@ def check_kernels(
     try:
         # A card's exp and division are a few roundings from the CPU's.
         with routed(partial(compared, device=device, atol=1e-4, rtol=1e-3)), torch.device("cpu"):
-            _run_steps(shape._replace(pool=STEPS[-1][0] + 1, context=CONTEXT), dtype)
+            _run_steps(shape._replace(pool=STEPS[-1][0] + 1, context=CONTEXT, row_cap=ROWS), dtype)
         for backend in backends:
             if hasattr(backend, "check_plans"):
                 backend.check_plans()
@@ -71,7 +71,7 @@ def _run_steps(shape: Shape, dtype: torch.dtype) -> None:
         positions = BatchPositions(
             table, pool_indices, policy.history.length[pool_indices].long() - 1, text(batch)
         )
-        rows = Rows(*(pool_indices.new_zeros(tier) for _ in Rows._fields))
+        rows = Rows(*(pool_indices.new_zeros(plan.tier) for _ in Rows._fields))
         query_offsets = QueryOffsets(table.new_zeros(batch), table.new_zeros(batch + 1))
         pack(
             rows,
@@ -80,8 +80,9 @@ def _run_steps(shape: Shape, dtype: torch.dtype) -> None:
             proposal.chains.tokens,
             proposal.chains.graft,
             proposal.grants,
+            policy.width,
         )
-        work = WorkList.empty(batch, tier, items=64)
+        work = WorkList.empty(batch, plan.tier, items=64)
         schedule(work, positions.before, query_offsets.length, Tiling(4, 128, 33, -1))
-        inputs = logits(tier), logits(*block.shape), uniform(batch) + 0.5
-        policy.commit(proposal, rejection_sample(*inputs, rows, uniform(tier, COINS.value)))
+        inputs = logits(plan.tier), logits(*block.shape), uniform(batch) + 0.5
+        policy.commit(proposal, rejection_sample(*inputs, rows, uniform(plan.tier, COINS.value)))

@@ -32,7 +32,7 @@ class Limits(NamedTuple):
     context: int  # tokens a request
     slots: int  # in the KV pool
     page: int
-    block: int  # slots that the drafter writes, from the anchor's on
+    block: int  # slots that are written whatever the chain, from the anchor's on
 
 
 def rows_within(requests: int, width: int, row_cap: int) -> list[tuple[int, ...]]:
@@ -42,6 +42,12 @@ def rows_within(requests: int, width: int, row_cap: int) -> list[tuple[int, ...]
     if min(spare) < 1:
         return rows_within(len(others), width, row_cap)
     return [*map(tuple, others), tuple(map(min, longest, spare))]
+
+
+def even_rows_within(requests: int, widths: Sequence[int], row_cap: int) -> list[tuple[int, ...]]:
+    """The same, for a step at the narrowest of the `widths` and one at the widest."""
+    limits = widths[0], widths[-1]
+    return [tuple(map(min, rows, limits)) for rows in ROWS[-min(requests, row_cap // limits[1]) :]]
 
 
 def requests_of(

@@ -3,11 +3,12 @@
 import logging
 import random
 import time
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import partial
 
 import torch
+from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
 from sglang.srt.runtime_context import get_exec
 
 from sglang_hspark.attention.choice import ANOTHER_ALGORITHM, another_backend
@@ -16,15 +17,31 @@ from sglang_hspark.options import options_of
 from sglang_hspark.target.interface import verifying_backend
 from sglang_hspark.worker.self_check.attention import AttentionCheck, AttentionFault
 from sglang_hspark.worker.self_check.kernels import check_kernels
-from sglang_hspark.worker.self_check.scene import Limits, Request, requests_of, rows_within
+from sglang_hspark.worker.self_check.scene import (
+    Limits,
+    Request,
+    even_rows_within,
+    requests_of,
+    rows_within,
+)
 from sglang_hspark.worker.self_check.slots import BorrowedSlots
-from sglang_hspark.worker.self_check.taps import Taps
+from sglang_hspark.worker.self_check.taps import Pass, Taps
 from sglang_hspark.worker.self_check.trial import Chain, StepFault, Trials
 from sglang_hspark.worker.step import Decoder
 
 logger = logging.getLogger(__name__)
 
 COMMON_TOKENS = 8192  # vocabularies begin with their commonest tokens
+
+
+def _even_passes(decoder: Decoder, requests: int) -> list[Pass]:
+    """The graphs that so many requests, or fewer, may be padded to."""
+    passes, shape = [], decoder.policy.shape
+    for width in shape.widths:
+        sizes, _ = get_batch_sizes_to_capture(decoder.target.runner, width)
+        for size in sizes[: bisect_left(sizes, requests) + 1]:
+            passes.append(Pass(width, min(size, shape.row_cap // width) * width))
+    return passes
 
 
 class SelfCheck:
@@ -42,11 +59,17 @@ class SelfCheck:
             logger.warning("HYBRID_SPARK: under torch.compile there is no self-check of the step")
             return
         requests = decoder.target.runner.max_running_requests
-        self._rows = rows_within(requests, decoder.target.width, shape.row_cap)
-        # Each step's tier leaves some rows for padding, if it can.
-        totals = map(sum, zip(*self._rows, strict=True))
-        self._tiers = [tiers[min(bisect_right(tiers, rows), len(tiers) - 1)] for rows in totals]
-        self._taps = Taps(decoder.target.runner, self._tiers)
+        if widths := shape.widths:
+            self._rows = even_rows_within(requests, widths, shape.row_cap)
+            self._tiers = [len(self._rows) * width for width in (widths[0], widths[-1])]
+            passes = _even_passes(decoder, len(self._rows))
+        else:
+            self._rows = rows_within(requests, decoder.target.width, shape.row_cap)
+            # Each step's tier leaves some rows for padding, if it can.
+            totals = map(sum, zip(*self._rows, strict=True))
+            self._tiers = [tiers[min(bisect_right(tiers, rows), len(tiers) - 1)] for rows in totals]
+            passes = [Pass(0, tier) for tier in self._tiers]
+        self._taps = Taps(decoder.target.runner, passes)
         self._seconds, self._pending = time.perf_counter() - start, True
 
     def finish(self) -> None:
@@ -57,9 +80,10 @@ class SelfCheck:
         shape, device = decoder.policy.shape, torch.get_device_module(decoder.device)
         pools = runner.token_to_kv_pool_allocator, *decoder.kv_pools
         slots = min(pool.size for pool in pools)
-        limits = Limits(shape.context, slots, runner.page_size, shape.gamma + 1)
+        block = max(shape.widths, default=shape.gamma + 1)
+        limits = Limits(shape.context, slots, runner.page_size, block)
         if requests := requests_of(self._rows, self._taps.spans, limits):
-            self._taps.tiers = range(shape.row_cap + 1)  # an eager step may drop its padding
+            self._taps.watches_all = True  # an eager step may drop its padding
             device.synchronize()  # the pools were filled on another stream
             try:
                 with device.stream(runner.forward_stream):

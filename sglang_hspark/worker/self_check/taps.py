@@ -22,19 +22,24 @@ class Tap(NamedTuple):
     output: Tensor  # [rows, any]
 
 
-class Taps:
-    """Made before the graphs are captured. It watches the passes that have one of these `tiers`."""
+class Pass(NamedTuple):
+    width: int  # of every request, or 0 if chains are packed
+    rows: int  # with any padding
 
-    def __init__(self, runner: Any, tiers: Collection[int]) -> None:
-        self.tiers, chunk = tiers, runner.attention_chunk_size
+
+class Taps:
+    """Made before the graphs are captured. It watches these `passes`, and later all."""
+
+    def __init__(self, runner: Any, passes: Collection[Pass]) -> None:
+        self._passes, self.watches_all, chunk = passes, False, runner.attention_chunk_size
         self._spans = {
             layer: Span(layer.sliding_window_size, chunk if layer.use_irope else None)
             for layer in attention_layers(runner.model)
         }
         self.spans = set(self._spans.values())
         self.layers: dict[Span, list[int]] = {}  # those that have run, in their order
-        self._held: dict[int, dict[int, Tap]] = {}  # by the pass's rows, then by layer
-        self._given: dict[int, tuple[Tensor, ...]] = {}
+        self._held: dict[Pass, dict[int, Tap]] = {}  # and by layer
+        self._given: dict[Pass, tuple[Tensor, ...]] = {}
         for layer in self._spans:  # some models call `forward` itself, which would pass a hook by
             layer.forward = partial(self._attend, layer)
 
@@ -47,7 +52,9 @@ class Taps:
         return output
 
     def _hold(self, layer: Any, batch: Any, arguments: Iterable[Any], output: Any) -> None:
-        if (rows := len(batch.input_ids)) not in self.tiers:
+        rows, is_even = len(batch.input_ids), batch.spec_info.ragged_verify_layout is None
+        ran = Pass(batch.spec_info.draft_token_num * is_even, rows)
+        if not (self.watches_all or ran in self._passes):
             return
         layers = self.layers.setdefault(self._spans[layer], [])
         if layer.layer_id not in layers:
@@ -57,18 +64,22 @@ class Taps:
             inputs = [given for given in tensors if given.dim() > 1 and len(given) == rows]
             # A backend may give every layer the same buffer for its output.
             output = output[0] if isinstance(output, tuple) else output
-            self._held.setdefault(rows, {})[layer.layer_id] = Tap(inputs, output.clone())
-            self._given[rows] = batch.input_ids, batch.positions, batch.out_cache_loc
+            self._held.setdefault(ran, {})[layer.layer_id] = Tap(inputs, output.clone())
+            self._given[ran] = batch.input_ids, batch.positions, batch.out_cache_loc
 
-    def given(self, rows: int) -> list[list[int]]:
-        """The tokens, positions and KV slots of the model's last pass of so many rows."""
-        return [field.tolist() for field in self._given[rows]]
+    def pass_of(self, rows: int, width: int) -> Pass:
+        """That gave logits for so many `rows`. A graph of even rows may have padded the batch."""
+        return min(ran for ran in self._held if ran.width == width and ran.rows >= rows)
 
-    def read(self, rows: int) -> dict[int, Tap]:
-        """Copies from the last pass of so many rows, by layer."""
+    def given(self, ran: Pass) -> list[list[int]]:
+        """The tokens, positions and KV slots of the last such pass."""
+        return [field.tolist() for field in self._given[ran]]
+
+    def read(self, ran: Pass) -> dict[int, Tap]:
+        """Copies from the last such pass, by layer."""
         return {
             layer: Tap([given.clone() for given in inputs], output.clone())
-            for layer, (inputs, output) in self._held[rows].items()
+            for layer, (inputs, output) in self._held[ran].items()
         }
 
     def remove(self) -> None:

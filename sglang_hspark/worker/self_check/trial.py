@@ -14,7 +14,7 @@ from sglang_hspark.drafters.interface import Draft
 from sglang_hspark.stages.interface import Outcome, Sampling, Selection, Stages
 from sglang_hspark.worker.dummy_batch import dummy_batch
 from sglang_hspark.worker.self_check.slots import BorrowedSlots
-from sglang_hspark.worker.self_check.taps import Tap, Taps, same_rows
+from sglang_hspark.worker.self_check.taps import Pass, Tap, Taps, same_rows
 from sglang_hspark.worker.step import Decoder
 
 PERIOD = 5  # of a dummy request's history, so that the lookup has something to copy
@@ -43,8 +43,9 @@ class Trial(NamedTuple):
 class _Dictated(Stages):
     """The decoder's stages, whose selected chains are then overwritten with given ones."""
 
-    def __init__(self, decoder: Decoder, chains: Sequence[Chain] | None) -> None:
-        """With no `chains`, the selected ones stay."""
+    def __init__(self, decoder: Decoder, chains: Sequence[Chain] | None, width: int) -> None:
+        """With no `chains`, the selected ones stay. `width` is the plan's."""
+        self._width, self._on_device = width, decoder.policy.width
         self._stages, self._buffers, self._chains = decoder.stages, decoder.buffers, chains
         self.drafts: list[list[int]] = []  # that were verified
 
@@ -55,11 +56,12 @@ class _Dictated(Stages):
             tokens.fill_(NO_TOKEN.value)
             for own, chain in zip(tokens, self._chains, strict=True):
                 own[: len(chain.tokens) - 1] = own.new_tensor(chain.tokens[1:])
-            rows, buffers = _rows_of(self._chains), self._buffers
+            rows, buffers = _rows_of(self._chains, self._width), self._buffers
             grants.granted.copy_(torch.tensor([len(own) - 1 for own in rows]))
             grants.start.copy_(torch.tensor([own.start for own in rows]))
             none_sampled = torch.zeros_like(grants.granted)
-            pack(buffers.rows(tier), buffers.query_offsets, positions, tokens, none_sampled, grants)
+            out = buffers.rows(tier), buffers.query_offsets
+            pack(*out, positions, tokens, none_sampled, grants, self._on_device)
         granted = zip(tokens.tolist(), grants.granted.tolist(), strict=True)
         self.drafts = [own[:count] for own, count in granted]
         return selection
@@ -89,18 +91,20 @@ class Trials:
         plan = policy.plan(pool_indices, tier)
         plan = plan._replace(drafts=plan.drafts * drafts)
 
-        stages = _Dictated(decoder, chains if dictated else None)
+        self._slots.clear_states()
+        stages = _Dictated(decoder, chains if dictated else None, plan.width)
         batch = dummy_batch(decoder.target.runner, anchors, [chain.context for chain in chains])
         result = replace(decoder, stages=stages).step(plan, batch)
         verified = [
             Chain(chain.context, chain.tokens[:1] + own)
             for chain, own in zip(chains, stages.drafts, strict=True)
         ]
-        return self._checked(verified, result)
+        return self._checked(verified, result, plan.width)
 
-    def _checked(self, chains: Sequence[Chain], result: Any) -> Trial:
-        logits, rows = result.logits_output.next_token_logits, _rows_of(chains)
-        self._check_inputs(chains, len(logits))
+    def _checked(self, chains: Sequence[Chain], result: Any, width: int) -> Trial:
+        logits, rows = result.logits_output.next_token_logits, _rows_of(chains, width)
+        ran = self._taps.pass_of(len(logits), width)
+        self._check_inputs(chains, width, ran)
         target_tokens, real = (
             self._decoder.buffers.target_tokens[: rows[-1].stop],
             logits[: rows[-1].stop],
@@ -110,17 +114,17 @@ class Trials:
             raise StepFault(f"row {likeliest.index(False)} did not get its likeliest token")
         by_request = [target_tokens[own.start : own.stop].tolist() for own in rows]
         accept_lengths = self._check_commit(chains, by_request, result)
-        taps = self._taps.read(len(logits))
+        taps = self._taps.read(ran)
         return Trial(rows, by_request, accept_lengths, taps, logits[:, :KEPT_LOGITS].clone())
 
-    def _check_inputs(self, chains: Sequence[Chain], tier: int) -> None:
+    def _check_inputs(self, chains: Sequence[Chain], width: int, ran: Pass) -> None:
         """Of the target's pass. Padding must write to slot 0, which no request holds."""
         wanted = [
             (token, position, slots[position])
-            for chain, slots in zip(chains, self._slots.of_request, strict=True)
-            for position, token in enumerate(chain.tokens, start=chain.context)
+            for (context, text), slots in zip(chains, self._slots.of_request, strict=True)
+            for position, token in enumerate(text + [0] * (width - len(text)), start=context)
         ]
-        tokens, positions, slots = self._taps.given(tier)
+        (tokens, positions, slots), tier = self._taps.given(ran), ran.rows
         _expect("token", "row", tokens[: len(wanted)], [row[0] for row in wanted])
         _expect("position", "row", positions[: len(wanted)], [row[1] for row in wanted])
         _expect("KV slot", "row", slots, [row[2] for row in wanted] + [0] * (tier - len(wanted)))
@@ -147,9 +151,9 @@ class Trials:
         return accept_lengths
 
 
-def _rows_of(chains: Sequence[Chain]) -> list[range]:
-    ends = accumulate(len(chain.tokens) for chain in chains)
-    return [range(end - len(chain.tokens), end) for chain, end in zip(chains, ends, strict=True)]
+def _rows_of(chains: Sequence[Chain], width: int) -> list[range]:
+    starts = accumulate((max(len(chain.tokens), width) for chain in chains), initial=0)
+    return [range(at, at + len(chain.tokens)) for chain, at in zip(chains, starts, strict=False)]
 
 
 def _expect(what: str, unit: str, got: Sequence[Any], wanted: Sequence[Any]) -> None:

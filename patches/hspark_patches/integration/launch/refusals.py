@@ -56,16 +56,23 @@ def check_flags(server_args: Any) -> None:
 def check_model(model: Any) -> None:
     """Our verify pass would drop each of these traits, whichever backend ran it."""
     from sglang.srt.configs.dots3 import Dots3Config
-    from sglang.srt.configs.hybrid_arch import mambaish_config
+    from sglang.srt.configs.hybrid_arch import (
+        hybrid_gdn_config,
+        hybrid_kda_config,
+        mamba2_config,
+        mambaish_config,
+    )
     from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4, is_minimax_sparse
+    from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
     config = model.hf_config
+    known_state = hybrid_gdn_config(model) or hybrid_kda_config(model) or mamba2_config(model)
     traits = {
-        "M-RoPE": model.model_is_mrope,
-        "recurrent state": mambaish_config(model) is not None,
+        "this kind of recurrent layer": mambaish_config(model) and not known_state,
         "DeepSeek-V4's attention": is_deepseek_v4(config),
         "sparse attention": is_deepseek_dsa(config)
         or is_minimax_sparse(config)
+        or is_qwen_qsa(config)
         or getattr(config, "has_minicpm_sparse_attention", False),
         "Dots 3's attention": isinstance(model.hf_text_config, Dots3Config),
         "dual-chunk attention": getattr(config, "dual_chunk_attention_config", None),

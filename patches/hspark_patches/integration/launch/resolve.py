@@ -12,7 +12,7 @@ from typing import Any
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 
 from hspark_patches.install import HTTP, install
-from hspark_patches.integration import backends, drafters
+from hspark_patches.integration import backends, drafters, recurrent, verification
 from hspark_patches.integration.drafters import checkpoint
 from hspark_patches.integration.launch import refusals
 from hspark_patches.integration.launch.flags import command_line_flags
@@ -87,6 +87,9 @@ def _resolve_model(original: Callable[[Any], None], server_args: Any) -> None:
     """The first step at which SGLang would pick an attention backend."""
     if asks_for_hybrid(server_args):
         refusals.check_model(model_config_of(server_args))
+        recurrent.ask_for_replay(server_args)
+        why_even = verification.why_even(server_args)
+        server_args._hspark_options = options_of(server_args)._replace(why_even=why_even)
         backends.choose_for_target(server_args, original)
     original(server_args)
 
@@ -112,8 +115,11 @@ def _resolve_drafter(original: Callable[[Any], None], server_args: Any) -> None:
             f"{gamma} tokens",
             f"raise it to at least {gamma}",
         )
-    server_args._hspark_options = options._replace(gamma=gamma)
-    declare_resolution(server_args, ALGORITHM, speculative_num_draft_tokens=options.max_chain + 1)
+    widths = verification.widths_for(server_args, gamma)
+    width = max(widths, default=options.max_chain + 1)
+    server_args._hspark_options = options._replace(gamma=gamma, max_chain=width - 1, widths=widths)
+    declare_resolution(server_args, ALGORITHM, speculative_num_draft_tokens=width)
+    recurrent.fit_record(server_args, width)
 
 
 HOOKS = [

@@ -1,0 +1,43 @@
+"""Decides whether chains are verified packed or evenly, and how wide. `resolve` calls it."""
+
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
+from sglang.srt.configs.hybrid_arch import mambaish_config
+
+from sglang_hspark.options import options_of
+from sglang_hspark.policy.tiers import even_widths
+
+COPIED_STATES, ONE_WIDTH = 4, 8  # rows a request, unless the drafter's block needs more
+
+
+def why_even(server_args: Any) -> str | None:
+    """What rules out packed chains on any attention backend."""
+    reasons = {
+        "the model has recurrent layers": _is_recurrent(server_args),
+        "LoRA takes one width": _has_lora(server_args),
+    }
+    present = (words for words, holds in reasons.items() if holds)
+    return next(present, options_of(server_args).why_even)
+
+
+def widths_for(server_args: Any, gamma: int) -> tuple[int, ...]:
+    """None if chains are packed."""
+    options, cfg = options_of(server_args), resolving_view(server_args)
+    if not options.why_even:
+        return ()
+    rows = options.max_chain + 1
+    if _is_recurrent(server_args) and not cfg.enable_linear_replayssm_spec:
+        rows = min(rows, COPIED_STATES)
+    if _has_lora(server_args):
+        return (max(gamma + 1, min(rows, ONE_WIDTH)),)
+    return even_widths(gamma, rows - 1, options.config)
+
+
+def _is_recurrent(server_args: Any) -> bool:
+    return mambaish_config(model_config_of(server_args)) is not None
+
+
+def _has_lora(server_args: Any) -> bool:
+    cfg = resolving_view(server_args)
+    return bool(cfg.enable_lora or cfg.lora_paths)
