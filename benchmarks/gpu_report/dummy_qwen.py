@@ -21,6 +21,23 @@ TARGET = {
     "max_position_embeddings": 40960,
     "tie_word_embeddings": False,  # tied random weights would repeat one token
 }
+# Qwen3.5-4B's, in which three layers of four are gated delta. It carries its MTP head.
+DELTA = TARGET | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "mtp_num_hidden_layers": 1,
+}
 
 
 def drafter_of(kind: str, target: dict[str, Any]) -> dict[str, Any]:
@@ -62,15 +79,15 @@ def drafter_of(kind: str, target: dict[str, Any]) -> dict[str, Any]:
 
 def write_models(folder: Path, changes: dict[str, Any], kind: str = "dspark") -> list[str]:
     """The flags that serve them. `changes` are to the target's shape, which the drafter follows."""
-    target = TARGET | changes
-    drafter = drafter_of(kind, target)
-    for name, config in {"target": target, "drafter": drafter}.items():
+    configs = {"target": (DELTA if kind == "delta" else TARGET) | changes}
+    flags = ["--model-path", str(folder / "target"), "--load-format", "dummy"]
+    if kind != "delta":
+        configs["drafter"] = drafter_of(kind, configs["target"])
+        flags += ["--speculative-draft-model-path", str(folder / "drafter")]
+    for name, config in configs.items():
         (folder / name).mkdir(exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(config))
-    return [
-        *("--model-path", str(folder / "target"), "--load-format", "dummy"),
-        *("--speculative-draft-model-path", str(folder / "drafter")),
-    ]
+    return flags
 
 
 def draw_weights(model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:

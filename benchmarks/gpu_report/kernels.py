@@ -21,18 +21,22 @@ def _attention(dtype: torch.dtype, size: int, window: bool = False) -> tuple[Any
     return dtype, dtype, dtype, torch.int32, size, size, 0, window, False
 
 
-# Each is a function that builds a module, and its arguments. SmolLM2's heads have 64 numbers and
-# Qwen3's 128; the tests run in float16.
+# Each is a function that builds a module, and its arguments. SmolLM2's heads have 64 numbers,
+# Qwen3's 128, Qwen3.5's 256; the tests run in float16.
 MODULES: list[tuple[Any, ...]] = [
     *(
         ("flashinfer.prefill:get_batch_prefill_module", "fa2", *_attention(*kind), False)
-        for kind in [(BF16, 64), (BF16, 128), (FP16, 128)]
+        for kind in [(BF16, 64), (BF16, 128), (BF16, 256), (FP16, 128)]
     ),
     ("flashinfer.decode:get_batch_decode_module", *_attention(BF16, 64)),
     ("flashinfer.norm:get_norm_module",),
     ("flashinfer.sampling:get_sampling_module",),
     ("flashinfer.quantization.packbits:get_quantization_module",),  # for NGRAM's mask
-    ("flashinfer.decode:get_batch_decode_module", *_attention(BF16, 128)),  # for stock EAGLE
+    *(  # for stock EAGLE
+        ("flashinfer.decode:get_batch_decode_module", *_attention(BF16, size))
+        for size in (128, 256)
+    ),
+    (f"{OPS}.mamba.causal_conv1d:_jit_causal_conv1d_module", BF16),
     ("flashinfer.topk:get_topk_module",),  # for DFlash2
     (f"{OPS}.speculative.ngram_corpus:get_ngram_corpus_cls",),
     (f"{OPS}.speculative.tree:_jit_tree_module",),

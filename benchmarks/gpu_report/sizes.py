@@ -7,7 +7,9 @@ import torch
 
 from sglang_hspark.errors import InputError
 
-OTHER_DRAFTERS = "eagle3", "mtp", "dflash"  # than DSpark. EAGLE runs as MTP does
+# Whose chat steps are timed beside stock's. EAGLE runs as MTP does. The last two verify evenly:
+# EAGLE-3 on the `triton` backend, and MTP on a model with gated delta.
+STEP_CASES = "eagle3", "mtp", "dflash", "triton", "delta"
 
 
 class Cell(NamedTuple):
@@ -100,7 +102,8 @@ CPU = Sizes(
     estimates=dict.fromkeys(GPU.estimates, 70),
     overlaps=False,
     compiles=False,
-    absent={"smollm-ngram": "the CPU platform has no NGRAM"},
+    absent={"smollm-ngram": "the CPU platform has no NGRAM"}
+    | dict.fromkeys(["triton-hspark", "triton-stock"], "the CPU platform has no Triton backend"),
     every_server="--max-total-tokens 8192 --max-running-requests 2 --cuda-graph-bs-decode 1 2",
     our_server="--speculative-hspark-max-chain 15",
     bundled_peer="",
@@ -114,7 +117,7 @@ CPU = Sizes(
     shape={
         "hidden_size": 64,
         "intermediate_size": 128,
-        "num_hidden_layers": 3,
+        "num_hidden_layers": 4,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "head_dim": 16,

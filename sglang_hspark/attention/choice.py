@@ -17,7 +17,8 @@ CPU_BACKEND = "hspark_cpu"  # the CPU platform's
 # The best first. Only FlashInfer's path has run on a GPU, and it alone splits the KV by the rows
 # that each request really has.
 RAGGED_BACKENDS = ("flashinfer", "fa3", "trtllm_mha", "trtllm_mla", "fa4", CPU_BACKEND)
-EVEN_BACKENDS = (*RAGGED_BACKENDS, "triton")  # that are tried if none was named
+# These are tried if none was named. For latent attention the first is SGLang's own choice.
+EVEN_BACKENDS = ("trtllm_mla", "flashinfer", "fa3", "trtllm_mha", "fa4", "triton", CPU_BACKEND)
 DRAFT_BACKENDS = ("flashinfer", "fa3", "trtllm_mha", "fa4", "triton", CPU_BACKEND)
 ANOTHER_ALGORITHM = "serve it with another --speculative-algorithm"
 PADDED_WIDTH = 16  # the most rows a request on a backend that pads all requests to the longest

@@ -21,6 +21,7 @@ SETTINGS = {
     "default": (),
     "eager": (*FLASHINFER, "--disable-cuda-graph"),
     "pages, timed curve": (*FLASHINFER, "--page-size", 16),
+    "even": ("--attention-backend", "triton", "--max-running-requests", 12),
     "fa3": ("--attention-backend", "fa3", "--max-running-requests", 12),
 }
 

@@ -88,6 +88,13 @@ SERVING = {
     "odd heads": ("fa3", "fa3 fa4", "fa4", "fa4"),
 }
 SERVING["window"] = SERVING["dense"]
+# Those that come after them, as they verify only evenly.
+EVENLY = dict.fromkeys(SERVING, ("triton", "trtllm_mha triton", "triton", "trtllm_mha triton")) | {
+    "capped": ("triton",) * 4,
+    "chunks": ("",) * 4,
+    "latent": ("flashinfer triton",) * 2 + ("trtllm_mla flashinfer triton", "flashinfer triton"),
+    "odd heads": ("triton",) * 4,
+}
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +177,10 @@ def follow(launch, card, model, **fields):
 @pytest.mark.parametrize("model", SERVING)
 @pytest.mark.parametrize("card", CARDS)
 def test_a_launch_gets_a_backend_that_serves_or_a_remedy_that_works(launch, card, model):
-    serving = SERVING[model][max([*CARDS].index(card) - 1, 0)].split()
+    packed, even = (
+        own[model][max([*CARDS].index(card) - 1, 0)].split() for own in (SERVING, EVENLY)
+    )
+    serving = packed + even
     for named in (None, *NAMED):
         advice, args = follow(launch, card, model, attention_backend=named)
         if not serving:
@@ -180,6 +190,7 @@ def test_a_launch_gets_a_backend_that_serves_or_a_remedy_that_works(launch, card
         assert advice == ({} if kept or not named else {"attention_backend": serving[0]})
         assert verifier(args) == (named if kept else serving[0])
         assert [*options_of(args).other_backends] == [b for b in serving if b != verifier(args)]
+        assert options_of(args).widths == (() if verifier(args) in packed else (8, 16))
 
 
 @pytest.mark.parametrize("model", NEVER)
@@ -205,7 +216,6 @@ def test_only_flashattention_outside_graphs_serves_several_chunks(launch, card, 
 
 
 SEEDS, FP8 = {"enable_deterministic_inference": True}, {"kv_cache_dtype": "fp8_e4m3"}
-WIDE_KV = {"kv_cache_dtype": "bf16"}
 ON_DECODE = {"speculative_attention_mode": "decode"}
 
 
@@ -214,7 +224,7 @@ ON_DECODE = {"speculative_attention_mode": "decode"}
     [
         ("Ampere", "dense", SEEDS, {}, "fa3"),
         ("SM100", "dense", SEEDS, {}, "fa4"),
-        ("SM100", "Gemma 4", SEEDS, {"enable_deterministic_inference": False}, "trtllm_mha"),
+        ("SM100", "Gemma 4", SEEDS, {}, "triton"),
         (
             "Hopper",
             "dense",
@@ -223,21 +233,23 @@ ON_DECODE = {"speculative_attention_mode": "decode"}
             "fa3",
         ),
         ("Ada", "dense", FP8, {}, "flashinfer"),
-        ("Ada", "capped", FP8, WIDE_KV, "fa3"),
-        ("SM120", "sinks", FP8, WIDE_KV, "fa4"),
+        ("Ada", "capped", FP8, {}, "triton"),
+        ("SM120", "sinks", FP8, {}, "triton"),
         ("Hopper", "dense", {"kv_cache_dtype": "fp8_e5m2"}, {}, "flashinfer"),
-        ("Hopper", "sinks", {"kv_cache_dtype": "fp8_e5m2"}, FP8, "fa3"),
+        ("Hopper", "sinks", {"kv_cache_dtype": "fp8_e5m2"}, {}, "triton"),
         ("SM120", "dense", {"kv_cache_dtype": "nvfp4"}, FP8, "flashinfer"),
         ("SM100", "dense", {"kv_cache_dtype": "mxfp8"}, {}, "fa4"),
-        ("Hopper", "dense", {"dtype": "float32"}, {"dtype": "bfloat16"}, "flashinfer"),
+        ("Hopper", "dense", {"dtype": "float32"}, {}, "triton"),
         ("SM100", "latent", {"max_chain": 15}, {}, "trtllm_mla"),
-        ("SM100", "latent", FP8, {"max_chain": 15}, "trtllm_mla"),
+        ("SM100", "latent", FP8, {}, "trtllm_mla"),
         ("Hopper", "dense", {"decode_attention_backend": "triton"}, {}, "flashinfer"),
         ("Hopper", "sinks", {"prefill_attention_backend": "fa4"}, {}, "fa4"),
+        ("Hopper", "dense", {"prefill_attention_backend": "triton"}, {}, "triton"),
+        ("Hopper", "latent", {"attention_backend": "flashmla"}, {}, "flashmla"),
         (
             "Hopper",
             "dense",
-            {"prefill_attention_backend": "triton"},
+            {"prefill_attention_backend": "torch_native"},
             {"prefill_attention_backend": "flashinfer"},
             "flashinfer",
         ),
@@ -245,7 +257,7 @@ ON_DECODE = {"speculative_attention_mode": "decode"}
         (
             "Hopper",
             "sinks",
-            ON_DECODE | {"decode_attention_backend": "triton"},
+            ON_DECODE | {"decode_attention_backend": "flashinfer"},
             {"decode_attention_backend": "fa3"},
             "fa3",
         ),

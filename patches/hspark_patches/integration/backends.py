@@ -161,23 +161,12 @@ class _Trial:
 
     def _concessions(self) -> dict[str, Changes]:
         """What the user might give up, by the words that ask for it, the least costly first."""
-        attention = _of_target(self.server_args)
-        concessions: list[tuple[Any, str, Changes]] = [
-            (attention.float32, "pass --dtype bfloat16", {"dtype": "bfloat16"}),
-            (True, "pass --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8_e4m3"}),
-            (True, "pass --kv-cache-dtype bf16", {"kv_cache_dtype": "bf16"}),
-            (
-                attention.chunk,
-                f"pass --context-length {attention.chunk}",
-                {"context_length": attention.chunk},
-            ),
-            (
-                attention.deterministic,
-                "drop --enable-deterministic-inference",
-                {"enable_deterministic_inference": False},
-            ),
-        ]
-        return {words: changes for applies, words, changes in concessions if applies}
+        concessions: dict[str, Changes] = {
+            "pass --kv-cache-dtype fp8_e4m3": {"kv_cache_dtype": "fp8_e4m3"}
+        }
+        if chunk := _of_target(self.server_args).chunk:
+            concessions[f"pass --context-length {chunk}"] = {"context_length": chunk}
+        return concessions
 
     def _copy(self, changes: Changes) -> Any:
         rebuild, state = self.server_args.__reduce__()  # `copy` would drop what is resolved so far
