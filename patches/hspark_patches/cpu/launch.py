@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.runtime_context import get_parallel, get_spec
 
@@ -72,6 +73,15 @@ def _prepare_drafter(algorithm: Any, server_args: Any) -> None:
         install("cpu.dspark", "cpu.dspark_kernels")
 
 
+def _prepare_layers(runner: Any) -> None:
+    """For a recurrent model. SGLang would keep its convolution's inputs in bfloat16."""
+    config = runner.model_config
+    if mambaish_config(config) is None:
+        return
+    os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", str(config.dtype).removeprefix("torch."))
+    install("cpu.recurrent", "cpu.gated_delta", "cpu.delta_ring")
+
+
 def _share_cores(**_: Any) -> None:
     parallel = get_parallel()
     if "OMP_NUM_THREADS" not in os.environ:
@@ -87,6 +97,7 @@ HOOKS = [
     Hook(f"{_SPECULATIVE}._handle_eagle_family", "after", _draft_a_chain),
     Hook(f"{_SPECULATIVE}._disable_overlap_schedule_for_cpu", "replace", lambda _: None),
     Hook(f"{_ALGORITHM}.create_worker", "before", _prepare_drafter),
+    Hook("srt.model_executor.model_runner.ModelRunner.load_model", "before", _prepare_layers),
     Hook("srt.distributed.bootstrap._bind_threads_if_cpu", "replace", lambda **_: None),
     Hook("srt.distributed.bootstrap._init_cpu_threads_env", "replace", _share_cores),
 ]

@@ -82,5 +82,6 @@ def pack_weights(model: torch.nn.Module) -> None:
         method = type(getattr(layer, "quant_method", None))
         if method is packed:  # in place, for the graphs that have recorded it
             layer.packed_weight.copy_(_pack(layer.weight))
-        elif method is plain and _can_pack(layer.weight.dtype):
+        # A recurrent layer holds its convolution's weight in a linear layer.
+        elif method is plain and layer.weight.dim() == 2 and _can_pack(layer.weight.dtype):
             layer.packed_weight, layer.quant_method = _pack(layer.weight), packed()

@@ -64,6 +64,9 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
         return backend == CPU_BACKEND
 
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
     def get_speculative_cache_locs_fn(self) -> Callable[..., Tensor]:
         return _cache_locs
 

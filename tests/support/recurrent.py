@@ -1,0 +1,112 @@
+"""Tiny random models with recurrent layers, in their published layouts.
+
+Like the tiny target they lean on their last token, so greedy text falls into cycles. Their states
+fade over hundreds of tokens, so that a row wrongly kept or lost moves every later logit.
+"""
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import (
+    Qwen2VLImageProcessor,
+    Qwen3_5Config,
+    Qwen3_5ForConditionalGeneration,
+    Qwen3VLProcessor,
+    Qwen3VLVideoProcessor,
+)
+
+from support.drafters import _mixer
+from support.tiny import CONTEXT, END, WIDTH, _tokenizer
+
+VISION = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"  # stands for one in a prompt
+
+
+def _shape(tokenizer, head_size):
+    return {
+        "vocab_size": len(tokenizer),
+        "hidden_size": WIDTH,
+        "intermediate_size": 128,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": head_size,
+        "max_position_embeddings": CONTEXT,
+        "initializer_range": 0.05,
+        "tie_word_embeddings": False,
+        "eos_token_id": END,
+    }
+
+
+def _lean_and_remember(model, tokenizer, head_size):
+    model.get_input_embeddings().weight.normal_(0, 1.0)
+    model.lm_head.weight.normal_(0, 0.4)
+    printable = tokenizer.encode(bytes(range(32, 127)).decode())
+    model.lm_head.weight[[i for i in range(len(tokenizer)) if i not in printable]] = 0
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.uniform_(-7, -5)
+        elif name.endswith(("dt_bias", "conv1d.weight")):
+            weight.normal_(0, 0.5)
+        elif name.endswith(("in_proj_b.weight", "b_proj.weight")):
+            weight.normal_(0, 0.1)
+        elif name.endswith(("out_proj.weight", "o_proj.weight")):
+            weight.normal_(0, 0.1 * (16 / head_size) ** 0.5)
+
+
+@torch.no_grad()
+def gated_delta(folder, head_size=16):
+    """Qwen3.5, with M-RoPE, a vision tower and an MTP head."""
+    torch.manual_seed(0)
+    tokenizer = _tokenizer()
+    tokenizer.add_tokens(list(VISION.values()), special_tokens=True)
+    pairs = head_size // 4  # of the half of a head that turns
+    text = _shape(tokenizer, head_size) | {
+        "num_hidden_layers": 4,
+        "full_attention_interval": 2,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "linear_key_head_dim": head_size,
+        "linear_value_head_dim": head_size,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "mtp_num_hidden_layers": 1,
+        "partial_rotary_factor": 0.5,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 10000.0,
+            "mrope_section": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3],
+            "mrope_interleaved": True,
+        },
+    }
+    vision = {
+        "depth": 1,
+        "hidden_size": 2 * head_size,
+        "num_heads": 2,
+        "intermediate_size": 64,
+        "out_hidden_size": WIDTH,
+        "num_position_embeddings": 16,
+        "initializer_range": 0.1,
+        "deepstack_visual_indexes": [],
+    }
+    ids = {field: tokenizer.convert_tokens_to_ids(token) for field, token in VISION.items()}
+    model = Qwen3_5ForConditionalGeneration(
+        Qwen3_5Config(text_config=text, vision_config=vision, **ids)
+    )
+    _lean_and_remember(model, tokenizer, head_size)
+    model.save_pretrained(folder)
+    patches = {"patch_size": 16, "size": {"shortest_edge": 32**2, "longest_edge": 256**2}}
+    images, videos = Qwen2VLImageProcessor(**patches), Qwen3VLVideoProcessor(**patches)
+    Qwen3VLProcessor(images, tokenizer, videos, tokenizer.chat_template).save_pretrained(folder)
+
+    layer = model.model.language_model.layers[-1].state_dict()
+    head = {f"layers.0.{name}": weight.clone() for name, weight in layer.items()}
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        head[f"{norm}.weight"] = torch.zeros(WIDTH)  # they add 1 to their weights
+    head["fc.weight"] = _mixer(WIDTH)
+    head = {f"mtp.{name}": weight for name, weight in head.items()}
+    file = folder / "model.safetensors"
+    save_file(load_file(file) | head, file, {"format": "pt"})
+    return folder
