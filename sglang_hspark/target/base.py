@@ -14,6 +14,8 @@ from sglang_hspark.target.interface import HiddenReader, Target
 from sglang_hspark.target.memory import FAST_COLLECTIVE_ROWS
 from sglang_hspark.target.runners import ChainRunner
 
+HostLengths = tuple[Tensor | None, int | None]  # of each request, and their sum
+
 
 class BaseTarget(Target):
     def __init__(self, worker: Any, width: int, read_hidden: HiddenReader) -> None:
@@ -44,7 +46,7 @@ class BaseTarget(Target):
         return graphs if isinstance(graphs, ChainRunner) else None
 
     def _forward(
-        self, batch: ScheduleBatch, rows: Rows, width: int, lengths: Tensor | None, layout: Any
+        self, batch: ScheduleBatch, rows: Rows, width: int, lengths: HostLengths, layout: Any
     ) -> GenerationBatchResult:
         """The attention backend is told these `lengths` on the host, with the chains in them."""
         plan = self.runner.kv_index_translator.plan(
@@ -58,10 +60,8 @@ class BaseTarget(Target):
             rows.token, rows.position, width, ragged_verify_layout=layout, kv_loc_plan=plan
         )
         chains.hspark_requests = rows.request  # for the patch `mrope`
-        on_host, total = (batch.seq_lens_cpu, batch.seq_lens_sum), None
-        if lengths is not None:
-            total = int(lengths.sum())
-        batch.seq_lens_cpu, batch.seq_lens_sum, batch.out_cache_loc = lengths, total, rows.slot
+        on_host, batch.out_cache_loc = (batch.seq_lens_cpu, batch.seq_lens_sum), rows.slot
+        batch.seq_lens_cpu, batch.seq_lens_sum = lengths
         forward_batch, _ = chains.prepare_for_verify(batch, self._worker)
         batch.seq_lens_cpu, batch.seq_lens_sum = on_host
 

@@ -67,8 +67,10 @@ class EvenTarget(BaseTarget):
         self, batch: ScheduleBatch, rows: Rows, query_offsets: QueryOffsets, width: int
     ) -> GenerationBatchResult:
         # The host has the lengths if a backend asks for them. Otherwise it has a bound.
-        known, self._width_in_hand = batch.seq_lens_cpu, width
-        lengths = batch.spec_info.nxt_kv_lens_cpu if known is None else known + width
+        lengths = batch.spec_info.nxt_kv_lens_cpu, batch.spec_info.nxt_kv_lens_sum
+        if (known := batch.seq_lens_cpu) is not None:
+            lengths = known + width, batch.seq_lens_sum + len(known) * width
+        self._width_in_hand = width
         with self._at(width):
             return self._forward(batch, rows.first(len(batch.reqs) * width), width, lengths, None)
 

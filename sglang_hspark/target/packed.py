@@ -37,4 +37,5 @@ class PackedTarget(BaseTarget):
             # MoE router or an FP8 scale would read them. So we wait for the count, as they do.
             rows = rows.first(int(query_offsets.start[-1]))
         layout = layout_of(query_offsets, len(batch.reqs), len(rows.slot))
-        return self._forward(batch, rows, self.width, None, layout)  # only the device has lengths
+        unknown = None, None  # only the device has the chains' lengths
+        return self._forward(batch, rows, self.width, unknown, layout)
