@@ -22,9 +22,11 @@ def _patches(folder: str, names: str) -> tuple[str, ...]:
 LAUNCH = _patches("integration.launch", "flags resolve target_layers worker spawned")
 # The same, on the CPU platform.
 CPU = _patches("cpu", "launch fp8 kernels ngram weights") + ("cpu.graphs",) * RECORDS_GRAPHS
+CPU += _patches("cpu", "hicache lora")
 # The rest are only for HYBRID_SPARK. These are for the scheduler, and some have an HTTP half.
 SCHEDULER = (
     *_patches("integration", "attention logits logprobs metrics pools requests reserve self_check"),
+    *_patches("integration", "disaggregation mixed_chunks"),
     *_patches("fixes", "dead_ends partial_text resumption seeds sessions stops weight_updates"),
 )
 # Of two hooks on one target, the later one runs first. A request must be checked for its types,
@@ -32,7 +34,7 @@ SCHEDULER = (
 HTTP = (
     *SCHEDULER,
     *_patches("fixes", "bodies ollama parsers.streams prompts"),
-    *_patches("integration", "prediction steering"),
+    *_patches("integration", "prediction steering tokenizer_workers"),
     "fixes.validation",
 )
 

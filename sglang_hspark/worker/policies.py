@@ -1,8 +1,10 @@
 """The policy that the launch options ask for, and what it is told of each new request."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec, get_model, get_serving
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
@@ -20,7 +22,7 @@ def drafts_greedily(options: Options) -> bool:
     as copies are, and the policy may treat every request as greedy. A seed leaves one right
     token a row, so it is with seeds."""
     seeded = get_exec().deterministic.enable_deterministic_inference
-    return options.config.drafts_greedily or seeded
+    return options.config.drafts_greedily or seeded or envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.get()
 
 
 def _tokenizer() -> Any:
@@ -43,11 +45,11 @@ def build_policy(options: Options, shape: Shape, device: torch.device) -> Policy
     return Policy(shape, ANY_CURVE, device, options.config, options.calibration, tokenizer)
 
 
-def admit(policy: Policy, req: Any, anchor: torch.Tensor) -> None:
-    """`req` has just been prefilled, and `anchor` is the token that this gave."""
+def admit(policy: Policy, req: Any, tokens: Sequence[int], anchor: torch.Tensor) -> None:
+    """`req` has had its `tokens` prefilled, and `anchor` is the token that this gave."""
     options = RequestOptions.of(req.sampling_params.custom_params)
     if is_undrafted(req):
         options = RequestOptions(speculation=False)
-    policy.admit(req.kv.req_pool_idx, req.get_fill_ids(), anchor, token_limit(req), options)
+    policy.admit(req.kv.req_pool_idx, tokens, anchor, token_limit(req), options)
     if isinstance(policy, Recorder):
         policy.record_for(req)

@@ -25,10 +25,10 @@ from sglang_hspark.stages.interface import Buffers
 from sglang_hspark.target import memory
 from sglang_hspark.target.interface import Target
 from sglang_hspark.target.packed import PackedTarget
-from sglang_hspark.worker import policies, reserve
+from sglang_hspark.worker import arrivals, policies, reserve
 from sglang_hspark.worker.costs.timing import StepCosts
 from sglang_hspark.worker.metrics.meter import Meter
-from sglang_hspark.worker.metrics.report import note_prefill
+from sglang_hspark.worker.metrics.report import note_undrafted
 from sglang_hspark.worker.self_check.start_up import SelfCheck
 from sglang_hspark.worker.step import Decoder, GrammarBarrier
 
@@ -125,14 +125,17 @@ class HybridSparkWorker(BaseSpecWorker):
         return self._decode(batch, on_publish, grammar_barrier)
 
     def _prefill(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
-        """Every way into the pool leads through here: new, cached, chunked or retracted."""
+        """Of requests that are new, cached, chunked or retracted."""
         if batch.after_idle_gap:
             self.costs.stopwatch.restart()
         result = self.drafter.prefill(batch, publish)
-        for req, anchor in zip(batch.reqs, result.next_token_ids, strict=True):
+        new = batch.reqs[: len(batch.reqs) - len(batch.decoding_reqs or ())]
+        for req, anchor in zip(new, result.next_token_ids, strict=False):
             if req is not batch.chunked_req:
-                policies.admit(self.decoder.policy, req, anchor)
-                note_prefill(req)
+                policies.admit(self.decoder.policy, req, req.get_fill_ids(), anchor)
+                note_undrafted(req, len(req.output_ids))
+        if batch.decoding_reqs:
+            arrivals.follow_mixed(self.decoder.policy, batch, result)
         self.costs.after_prefill(batch.prefix_lens, batch.extend_lens)
         return result
 
@@ -144,6 +147,7 @@ class HybridSparkWorker(BaseSpecWorker):
         if batch.seq_lens.is_cuda:  # the scheduler made it on its own stream
             batch.seq_lens.record_stream(torch.cuda.current_stream())
         policy, pool_indices = self.decoder.policy, [req.kv.req_pool_idx for req in batch.reqs]
+        arrivals.admit_handed_over(policy, batch)
         policy.narrow(pool_indices, reserve.take_widths(batch.reqs))
         result = self.decoder.step(policy.plan(pool_indices), batch, grammar_barrier)
         self.costs.after_step()

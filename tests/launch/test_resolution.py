@@ -142,13 +142,8 @@ def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
     [
         "--enable-lora",
         "--enable-dp-attention",
-        "--enable-mixed-chunk",
-        "--enable-hierarchical-cache",
         "--pp-size 2",
         "--moe-a2a-backend deepep",
-        "--tokenizer-worker-num 2",
-        "--disaggregation-mode decode",
-        "--speculative-use-block-verification",
         "--speculative-hspark-max-step-ms 0",
         "--speculative-hspark-max-step-ms soon",
         "--attention-backend torch_native",

@@ -26,10 +26,11 @@ def watch(log):
         model_hook.attention_backends_of = lambda _: ("intel_amx", "intel_amx")
 
     @plugin_hook("sglang.srt.models.dflash.DFlashDraftModel.forward", HookType.AROUND)
-    def round_alike(forward, model, *args, input_embeds, **kwargs):
+    def round_alike(forward, model, *args, input_embeds=None, **kwargs):
         """SGLang's eager runner gives it embeddings in bfloat16, whatever its dtype."""
-        rounded = input_embeds.bfloat16().to(model.norm.weight.dtype)
-        return forward(model, *args, input_embeds=rounded, **kwargs)
+        if input_embeds is not None:
+            kwargs["input_embeds"] = input_embeds.bfloat16().to(model.norm.weight.dtype)
+        return forward(model, *args, **kwargs)
 
     @plugin_hook("sglang_hspark.worker.step.Decoder._draft", HookType.AFTER)
     def keep_ours(draft, decoder, batch, plan):

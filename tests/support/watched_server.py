@@ -4,7 +4,7 @@ While a file WATCH/plant exists, its text is evaluated in the middle of every st
 FAULT names a function of `faults` or `step_faults`, which plants some.
 WATCH_READS=0, or a file WATCH/unwatched, saves the time of looking for host reads.
 WHOLE_CHAINS=1 gives every step room for all its chains. POISON=1 fills new KV slots with NaN.
-DRAFTS=1 writes every draft to WATCH/drafts.jsonl.
+DRAFTS=1 writes every draft to WATCH/drafts.jsonl. TRANSFER=1 stands in for Mooncake.
 """
 
 import json
@@ -20,6 +20,7 @@ import faults
 import stand_ins
 import step_faults
 import torch
+import transfer
 import triton
 from host_reads import HostReads
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
@@ -118,6 +119,9 @@ if os.environ.get("WHOLE_CHAINS") == "1":
         widest = min(len(pool_indices) * (policy.shape.chain + 1), policy.shape.row_cap)
         return original(policy, pool_indices, tier or widest)
 
+
+if os.environ.get("TRANSFER") == "1":
+    transfer.install()
 
 if os.environ.get("DRAFTS") == "1":
     drafts.watch(WATCH / "drafts.jsonl")

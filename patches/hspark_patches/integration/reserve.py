@@ -24,6 +24,12 @@ def _lengths(
     return held, wanted, sum(wanted) - sum(held)
 
 
+def _any_wait(scheduler: Any) -> bool:
+    """On a decode server, requests wait for their slots in queues of their own."""
+    held = getattr(scheduler, "disagg_decode_prealloc_queue", None)
+    return bool(scheduler.waiting_queue or (held and (held.queue or held.retracted_queue)))
+
+
 def _fit_to_pool(scheduler: Any, batch: Any) -> None:
     if not (reqs := [req for req in batch.reqs if not req.finished()]):
         return
@@ -31,7 +37,7 @@ def _fit_to_pool(scheduler: Any, batch: Any) -> None:
     free = stats.full_available_size + stats.full_evictable_size
     if stats.is_hybrid_swa:
         free = min(free, stats.swa_available_size + stats.swa_evictable_size)
-    others_wait = bool(scheduler.waiting_queue) and len(reqs) < scheduler.max_running_requests
+    others_wait = _any_wait(scheduler) and len(reqs) < scheduler.max_running_requests
     set_widths(reqs, free, others_wait, scheduler.draft_worker.decoder.policy.shape)
 
     allocator = batch.token_to_kv_pool_allocator

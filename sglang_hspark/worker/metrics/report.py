@@ -26,8 +26,9 @@ def _note(req: Req, first: int, tokens: int, counts: Sequence[float]) -> None:
     notes[first:] = [*[None] * (tokens - 1), counts]
 
 
-def note_prefill(req: Req) -> None:
-    _note(req, len(req.output_ids), 1, tuple(Counts(target=1)))
+def note_undrafted(req: Req, at: int) -> None:
+    """The output's token `at` came from a prefill."""
+    _note(req, at, 1, tuple(Counts(target=1)))
 
 
 class StepReport(NamedTuple):

@@ -12,33 +12,31 @@ from sglang_hspark.errors import LaunchError
 
 # ServerArgs fields that must keep their defaults.
 FLAGS = (
-    "attn_cp_size",
+    "attn_cp_size",  # stock may allow it; our passes do not split their rows among ranks
     "attn_dp_size",
-    "dcp_size",
-    "disaggregation_mode",
-    "dllm_algorithm",
+    "dcp_size",  # stock allows it; our passes and self-check take a rank to hold all KV slots
+    "dllm_algorithm",  # a diffusion model has no next token to verify
     "enable_dp_attention",
-    "enable_hierarchical_cache",
-    "enable_hisparse",
+    "enable_hisparse",  # stock has it under EAGLE alone, whose state it relays for a new request
     "enable_lora",
-    "enable_mixed_chunk",
-    "enable_pdmux",
-    "enable_prefill_cp",
-    "enable_return_aux_hidden_states",
-    "enable_two_batch_overlap",
-    "enable_unified_memory",
-    "enable_watermark",
+    "enable_pdmux",  # stock's split prefill passes the speculative worker by
+    "enable_prefill_cp",  # as attn_cp_size
+    "enable_return_aux_hidden_states",  # stock then does not speculate at all
+    "enable_two_batch_overlap",  # stock refuses it for uneven chains, and allows it for even ones
+    "enable_unified_memory",  # stock allows it; our start-up and draft KV take slots as physical
+    "enable_watermark",  # stock has it under EAGLE alone; our sampling would leave the mark out
     "lora_paths",
     "moe_a2a_backend",
     "moe_dense_tp_size",
-    "pp_size",
-    "rl_on_policy_target",
-    "speculative_accept_threshold_acc",
+    "pp_size",  # stock refuses it, but on a prefill server or under SGLANG_ENABLE_PP_SPEC
+    "rl_on_policy_target",  # its logprobs must equal a trainer's bit for bit, and ours would not
+    "speculative_accept_threshold_acc",  # it changes the output, as does the next
     "speculative_accept_threshold_single",
-    "speculative_use_block_verification",
-    "tokenizer_worker_num",
 )
-VARIABLES = ("SGLANG_DSPARK_USE_GREEDY_DRAFT", "SGLANG_RUST_SERVER", "SGLANG_SIMULATE_ACC_LEN")
+VARIABLES = (
+    "SGLANG_RUST_SERVER",  # stock allows it; it would lack our request fields and fixes
+    "SGLANG_SIMULATE_ACC_LEN",  # it changes the output
+)
 
 
 def check_flags(server_args: Any) -> None:

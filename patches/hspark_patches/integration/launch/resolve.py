@@ -16,6 +16,7 @@ from hspark_patches.integration import backends, drafters
 from hspark_patches.integration.drafters import checkpoint
 from hspark_patches.integration.launch import refusals
 from hspark_patches.integration.launch.flags import command_line_flags
+from sglang_hspark.cost.curve import ANY_CURVE
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.hooks import Hook
 from sglang_hspark.kinds import KINDS, NONE
@@ -60,9 +61,15 @@ def _resolve_hybrid(
     original: Callable[[Any], None], server_args: Any, flags: dict[str, str]
 ) -> None:
     server_args._hspark_options = Options.parse(flags)
+    if server_args.disaggregation_mode == "prefill":  # it has no steps to time or to check
+        idle = options_of(server_args)._replace(cost_curve=ANY_CURVE, self_check=False)
+        server_args._hspark_options = idle
     refusals.check_flags(server_args)
     install(*HTTP)  # with the scheduler's, so that one which fails does so before the model loads
     declare_resolution(server_args, ALGORITHM, speculative_algorithm="DSPARK")
+    if server_args.speculative_use_block_verification:
+        logger.info("%s verifies token by token, which gives the same distribution.", ALGORITHM)
+        declare_resolution(server_args, ALGORITHM, speculative_use_block_verification=False)
     original(server_args)
     refusals.check_resolved(server_args)
 
