@@ -25,7 +25,8 @@ CPU = _patches("cpu", "launch fp8 kernels ngram weights") + ("cpu.graphs",) * RE
 CPU += _patches("cpu", "hicache lora")
 # The rest are only for HYBRID_SPARK. These are for the scheduler, and some have an HTTP half.
 SCHEDULER = (
-    *_patches("integration", "attention logits logprobs metrics pools requests reserve self_check"),
+    *_patches("integration", "attention logits logprobs metrics mrope pools recurrent requests"),
+    *_patches("integration", "reserve self_check"),
     *_patches("integration", "disaggregation mixed_chunks"),
     *_patches("fixes", "dead_ends partial_text resumption seeds sessions stops weight_updates"),
 )
