@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
+from sglang.srt.utils.common import require_mlp_sync
 
 
 def dummy_batch(runner: Any, anchors: torch.Tensor, contexts: Sequence[int]) -> ScheduleBatch:
@@ -31,6 +32,9 @@ def dummy_batch(runner: Any, anchors: torch.Tensor, contexts: Sequence[int]) -> 
     batch.multimodal_inputs = [None] * len(anchors)
     batch.tree_cache = SimpleNamespace(page_size=runner.page_size)
     batch.mamba_lazy_spec_track_positions_cpu = [0] * len(anchors)
+    if require_mlp_sync():  # as the scheduler finds for each batch
+        batch.global_num_tokens = batch.global_num_tokens_for_logprob = [len(anchors)]
+        batch.can_run_decode_cuda_graph = True
     batch.forward_mode = ForwardMode.DECODE
     batch.req_pool_indices = torch.ones_like(anchors).cumsum(0)
     batch.seq_lens = lengths.to(anchors.device)

@@ -39,10 +39,10 @@ def set_widths(reqs: Sequence[Any], free: int, others_wait: bool, shape: Shape) 
         req.hspark_furthest = token_limit(req) + block  # only the block goes past the limit
 
 
-def set_one_row(reqs: Sequence[Any], shape: Shape) -> None:
+def set_one_row(reqs: Sequence[Any]) -> None:
     """For a mixed chunk."""
     for req in reqs:
-        req.hspark_width, req.hspark_furthest = 1, token_limit(req) + shape.gamma + 1
+        req.hspark_width, req.hspark_furthest = 1, token_limit(req) + 1
 
 
 def take_widths(reqs: Sequence[Any]) -> list[int]:

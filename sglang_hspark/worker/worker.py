@@ -31,6 +31,7 @@ from sglang_hspark.worker.metrics.meter import Meter
 from sglang_hspark.worker.metrics.report import note_undrafted
 from sglang_hspark.worker.self_check.start_up import SelfCheck
 from sglang_hspark.worker.step import Decoder, GrammarBarrier
+from sglang_hspark.worker.unadapted import unadapted
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,8 @@ class HybridSparkWorker(BaseSpecWorker):
         launch = Launch(server_args, gpu_id, nccl_port, target_worker, self.ranks, greedy)
         self._kind = KINDS[self.options.drafter]
         module = import_module(f"sglang_hspark.drafters.{self._kind.module}")
-        self.drafter: Drafter = module.load(launch)
+        with unadapted(target_worker.model_runner.model):
+            self.drafter: Drafter = module.load(launch)
         for runner in self.drafter.runners:
             runner.hspark_drafter = self.drafter  # for the patch `weight_updates`
         self.target: Target = (
@@ -65,7 +67,8 @@ class HybridSparkWorker(BaseSpecWorker):
         policy = policies.build_policy(self.options, shape, table.device)
         padded = graph_batch_size(shape.row_cap, runner.max_running_requests, target.width)
         buffers = Buffers(shape, table, padded + shape.pool)
-        self.drafter.attach(buffers.verified)
+        with unadapted(runner.model):
+            self.drafter.attach(buffers.verified)
         self.eager = EagerStages(policy, buffers)
         parts = self.drafter, target, policy, self.eager, buffers
         self.decoder = Decoder(*parts, self.ranks, Meter(label_of(self.options.drafter)))

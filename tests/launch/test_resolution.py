@@ -140,10 +140,9 @@ def test_a_folder_that_holds_no_drafter_is_refused(launch, tiny, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--enable-lora",
         "--enable-dp-attention",
         "--pp-size 2",
-        "--moe-a2a-backend deepep",
+        "--enable-unified-memory",
         "--speculative-hspark-max-step-ms 0",
         "--speculative-hspark-max-step-ms soon",
         "--attention-backend torch_native",

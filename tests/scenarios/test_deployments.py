@@ -15,11 +15,10 @@ from support.copier import BLANK, PERIOD, letters, prompt_for
 from support.live import together
 
 pytestmark = pytest.mark.slow
-SLOW_STEPS = "__import__('time').sleep(0.02)"
 # Ends the server if the lookup's history of a request that copies letters has lost a token.
-WHOLE_HISTORY = f"""{SLOW_STEPS} or 1 / all(
-    (own := policy.history.tokens[at, : policy.history.length[at]])[-1] == own[-1 - {PERIOD}]
-    for at in pool_indices
+WHOLE_HISTORY = f"""__import__('time').sleep(0.02) or 1 / (
+    (text := policy.history.tokens)[pool_indices, (end := policy.history.length[pool_indices] - 1)]
+    .equal(text[pool_indices, end - {PERIOD}])
 )"""
 
 

@@ -7,6 +7,9 @@ from threading import Thread
 from types import SimpleNamespace
 
 import torch
+from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+SENDER = "sglang.srt.disaggregation.mooncake.conn.MooncakeKVSender"
 
 
 class TransferEngine:
@@ -37,7 +40,12 @@ class TransferEngine:
 
 
 def install():
-    if not torch.cuda.device_count():
-        torch.cuda.Event = torch.cpu.Event  # a prefill server records one before it sends
+    if not torch.cuda.device_count():  # a prefill server would use CUDA's events and pinned memory
+        torch.cuda.Event = torch.cpu.Event
+
+        @plugin_hook(f"{SENDER}.__init__", HookType.BEFORE)
+        def take_arrays(sender, *args, **kwargs):
+            sender.supports_host_tensor_indices = False
+
     engine = SimpleNamespace(TransferEngine=TransferEngine)
     sys.modules.update({"mooncake": SimpleNamespace(engine=engine), "mooncake.engine": engine})

@@ -119,7 +119,10 @@ class CpuAttention(AttentionBackend):
         layer: RadixAttention,
         forward_batch: ForwardBatch,
         save_kv_cache: bool = True,
+        sinks: Tensor | None = None,
     ) -> Tensor:
+        if sinks is not None:
+            raise NotImplementedError("the CPU platform has no attention sinks")
         pool = self.token_to_kv_pool
         if save_kv_cache and k is not None:
             pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc), k, v)

@@ -29,7 +29,8 @@ def ask_for_replay(server_args: Any) -> None:
         (hybrid_gdn_config(model) or hybrid_kda_config(model))
         and cfg.mamba_ssm_dtype in (None, "float32")
         and {*kernels} <= {None, "triton"}
-        and cfg.disaggregation_mode != "prefill"
+        # A mixed chunk, or a decode server's retraction, would read a state that lacks its record.
+        and (cfg.disaggregation_mode == "null" and not cfg.enable_mixed_chunk)
         and not (cfg.enable_linear_replayssm or cfg.enable_unified_memory)
     ):
         declare_resolution(server_args, ALGORITHM, enable_linear_replayssm_spec=True)

@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
 from sglang.srt.configs.hybrid_arch import mambaish_config
 
+from hspark_patches.integration.scattered import scattered_width, scattering_flag
 from sglang_hspark.options import options_of
 from sglang_hspark.policy.tiers import even_widths
 
@@ -16,6 +17,7 @@ def why_even(server_args: Any) -> str | None:
     reasons = {
         "the model has recurrent layers": _is_recurrent(server_args),
         "LoRA takes one width": _has_lora(server_args),
+        "its rows are dealt out among the ranks": scattering_flag(server_args),
     }
     present = (words for words, holds in reasons.items() if holds)
     return next(present, options_of(server_args).why_even)
@@ -26,6 +28,8 @@ def widths_for(server_args: Any, gamma: int) -> tuple[int, ...]:
     options, cfg = options_of(server_args), resolving_view(server_args)
     if not options.why_even:
         return ()
+    if scattering_flag(server_args):
+        return (scattered_width(server_args, gamma),)
     rows = options.max_chain + 1
     if _is_recurrent(server_args) and not cfg.enable_linear_replayssm_spec:
         rows = min(rows, COPIED_STATES)

@@ -46,6 +46,7 @@ def setup_of(decoder: Decoder, policy: str, table: object) -> dict[str, str]:
         "policy": policy,
         "limits": f"{runner.max_running_requests} requests of {decoder.target.width} rows",
         "widths": decoder.policy.shape.widths or None,
+        "lora": runner.lora_manager and runner.lora_manager.lora_backend.name,
         "table": table and _digest(table),
     }
     return {name: str(value) for name, value in setup.items() if value is not None}

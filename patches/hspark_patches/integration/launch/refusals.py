@@ -18,16 +18,12 @@ FLAGS = (
     "dllm_algorithm",  # a diffusion model has no next token to verify
     "enable_dp_attention",
     "enable_hisparse",  # stock has it under EAGLE alone, whose state it relays for a new request
-    "enable_lora",
     "enable_pdmux",  # stock's split prefill passes the speculative worker by
     "enable_prefill_cp",  # as attn_cp_size
     "enable_return_aux_hidden_states",  # stock then does not speculate at all
     "enable_two_batch_overlap",  # stock refuses it for uneven chains, and allows it for even ones
     "enable_unified_memory",  # stock allows it; our start-up and draft KV take slots as physical
     "enable_watermark",  # stock has it under EAGLE alone; our sampling would leave the mark out
-    "lora_paths",
-    "moe_a2a_backend",
-    "moe_dense_tp_size",
     "pp_size",  # stock refuses it, but on a prefill server or under SGLANG_ENABLE_PP_SPEC
     "rl_on_policy_target",  # its logprobs must equal a trainer's bit for bit, and ours would not
     "speculative_accept_threshold_acc",  # it changes the output, as does the next

@@ -1,6 +1,5 @@
-"""Serves LoRA by SGLang's backend in torch, which pins memory whether or not there is a device.
-
-This goes when it asks the platform first.
+"""Serves LoRA by SGLang's backend in torch. That, and the padding of rows that are dealt out among
+ranks, pin memory whether or not there is a device. This goes when they ask the platform first.
 """
 
 from collections.abc import Callable
@@ -31,8 +30,10 @@ def _take_torch_backend(_: None, server_args: Any) -> None:
         declare_resolution(server_args, CPU_BACKEND, lora_backend="torch_native")
 
 
+_BATCH = "srt.model_executor.forward_batch_info.ForwardBatch"
 HOOKS = [
     Hook("srt.arg_groups.serving_hook.handle_missing_default_values", "after", _take_torch_backend),
     Hook("srt.model_executor.model_runner.ModelRunner.init_lora_manager", "around", _unpinned),
     Hook("srt.lora.lora_manager.LoRAManager.prepare_lora_batch", "around", _unpinned),
+    Hook(f"{_BATCH}.prepare_mlp_sync_batch", "around", _unpinned),
 ]
