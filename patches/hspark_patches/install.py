@@ -22,7 +22,7 @@ def _patches(folder: str, names: str) -> tuple[str, ...]:
 LAUNCH = _patches("integration.launch", "flags resolve target_layers worker spawned")
 # The same, on the CPU platform.
 CPU = _patches("cpu", "launch fp8 kernels ngram weights") + ("cpu.graphs",) * RECORDS_GRAPHS
-CPU += _patches("cpu", "hicache pinning")
+CPU += _patches("cpu", "collectives hicache pinning")
 # The rest are only for HYBRID_SPARK. These are for the scheduler, and some have an HTTP half.
 SCHEDULER = (
     *_patches("integration", "attention logits logprobs metrics mrope pools recurrent requests"),

@@ -18,7 +18,8 @@ def launch(tiny):
 
 def test_block_verification_leaves_eagles_drafts_greedy(launch):
     cfg = resolving_view(launch("eagle3", "--speculative-use-block-verification"))
-    assert not (cfg.speculative_use_block_verification or cfg.speculative_use_rejection_sampling)
+    assert not cfg.speculative_use_block_verification
+    assert not cfg.speculative_use_rejection_sampling
 
 
 @pytest.mark.parametrize(("block", "ranks", "width"), [(8, 4, 8), (5, 4, 8), (5, 2, 6), (5, 1, 5)])
