@@ -28,7 +28,8 @@ SCHEDULER = (
     *_patches("integration", "attention logits logprobs metrics mrope pools recurrent requests"),
     *_patches("integration", "reserve self_check"),
     *_patches("integration", "disaggregation mixed_chunks"),
-    *_patches("fixes", "dead_ends partial_text resumption seeds sessions stops weight_updates"),
+    *_patches("fixes", "checkpoints dead_ends partial_text resumption seeds sessions stops"),
+    "fixes.weight_updates",
 )
 # Of two hooks on one target, the later one runs first. A request must be checked for its types,
 # then be given its `custom_params`, and only then reach `requests`.

@@ -16,7 +16,6 @@ from sglang_hspark.drafters.known import SMALL_MODEL
 from sglang_hspark.errors import InputError
 from sglang_hspark.policy.calibration import SHIPPED, Calibration
 from sglang_hspark.policy.config import CONFIGS, HSPARK, PolicyConfig
-from sglang_hspark.policy.tiers import even_row_cap, even_widths
 from sglang_hspark.replay.files import Trace, read_traces
 
 
@@ -134,15 +133,21 @@ def _replay(
     import torch  # only once the input is known to be good
 
     from sglang_hspark.policy.policy import Policy
-    from sglang_hspark.replay.replay import Oracle, Totals, mixed, queue_of, shape_for, steps
+    from sglang_hspark.replay.replay import (
+        Oracle,
+        Totals,
+        evenly,
+        mixed,
+        queue_of,
+        shape_for,
+        steps,
+    )
 
     torch.set_num_threads(1)  # the operators are too small to share
     traces = mixed(files)
     shape = shape_for(traces, cell.batch_size, cell.config.chain)
     if cell.verification == "even":
-        widths = even_widths(shape.gamma, shape.chain, cell.config)
-        cap = even_row_cap(shape.row_cap, cell.batch_size, widths)
-        shape = shape._replace(chain=max(widths[-1] - 1, 2), row_cap=cap, widths=widths)
+        shape = evenly(shape, cell.config)
     kind = Oracle if cell.policy == "oracle" else Policy
     believed = curve.in_rows_alone(shape.gamma + 1) if cell.without == "experts" else curve
     policy = kind(shape, believed, torch.device("cpu"), cell.config, calibration, tokenizer)

@@ -40,8 +40,8 @@ def tier_of(rows: int, row_cap: int, step: int) -> int:
 
 def even_widths(gamma: int, chain: int, config: PolicyConfig) -> tuple[int, ...]:
     """The rows a request that even verification may take: a block's, and a wider one for copies."""
-    widest = max(min(chain + 1, EVEN_WIDTH), gamma + 1) if config.lookup else gamma + 1
-    return tuple(sorted({gamma + 1, widest}))
+    copied = min(chain + 1, EVEN_WIDTH) if config.lookup else 0
+    return tuple(sorted({gamma + 1, max(copied, gamma + 1, 3)}))  # a Shape's chain has 2 tokens
 
 
 def widths_within(widths: Sequence[int], batch: int, rows: int) -> Sequence[int]:

@@ -19,8 +19,9 @@ from hspark_kernels.lookup import Candidates
 from hspark_kernels.model import AGREED, COPY, KIND_SHIFT
 from hspark_kernels.price import Prices
 from sglang_hspark.cost.curve import CostCurve
+from sglang_hspark.policy.config import PolicyConfig
 from sglang_hspark.policy.policy import Plan, Policy, Proposal, Shape, empty_block
-from sglang_hspark.policy.tiers import MOST_ROWS, tiers_up_to
+from sglang_hspark.policy.tiers import MOST_ROWS, even_row_cap, even_widths, tiers_up_to
 from sglang_hspark.replay.files import VOCAB, Trace
 from sglang_hspark.replay.reliability import Reliability
 
@@ -101,6 +102,13 @@ def shape_for(traces: Sequence[Trace], batch: int, chain: int) -> Shape:
     chain = max(chain, gamma, 2)
     longest = max(len(trace.prompt_ids) + len(trace.output_ids) for trace in traces)
     return Shape(batch, longest + chain + 1, VOCAB, gamma, chain, MOST_ROWS)
+
+
+def evenly(shape: Shape, config: PolicyConfig) -> Shape:
+    """With the widths that a server would take for even verification."""
+    widths = even_widths(shape.gamma, shape.chain, config)
+    row_cap = even_row_cap(shape.row_cap, shape.pool, widths)
+    return shape._replace(chain=widths[-1] - 1, row_cap=row_cap, widths=widths)
 
 
 def steps(policy: Policy, queue: Sequence[Trace], curve: CostCurve | None = None) -> Iterator[Step]:

@@ -13,7 +13,7 @@ import torch
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 from torch import Tensor
 
@@ -36,15 +36,20 @@ class EvenTarget(BaseTarget):
     def prepare_graphs(self, tiers: Sequence[int], query_offsets: QueryOffsets) -> None:
         runner, self._build = self.runner, partial(EvenRunner, tiers=tiers)
         self._capture_with(self._build)
-        requests = len(query_offsets.length)
-        self._chains = torch.arange(requests * self.width, device=runner.device).view(requests, -1)
+        # SGLang replays accepted rows into the state once two more steps might overflow its record
+        # of them. Told of steps this wide, it does so at once. So any width may come next, and
+        # whatever else reads the state finds it up to date.
+        mamba, requests = get_exec().mamba, len(query_offsets.length)
+        told = (
+            mamba.linear_replayssm_cache_len // 2 * mamba.enable_linear_replayssm_spec or self.width
+        )
+        self._chains = torch.arange(requests * told, device=runner.device).view(requests, told)
 
     def finish_graphs(self) -> None:
-        runner, in_graphs, shares = self.runner, self.graphs, self.runner.init_new_workspace
+        runner, in_graphs = self.runner, self.graphs
         for width in self._widths[:-1]:
             with get_spec().override(speculative_num_draft_tokens=width):
-                backend = runner._get_attention_backend(init_new_workspace=True)
-            runner.init_new_workspace = shares
+                backend = runner._get_attention_backend(runner.init_new_workspace)
             backend.prefill_attention_backend_str = runner.prefill_attention_backend_str
             backend.decode_attention_backend_str = runner.decode_attention_backend_str
             self._narrower[width] = backend, None
@@ -75,11 +80,9 @@ class EvenTarget(BaseTarget):
             return self._forward(batch, rows.first(len(batch.reqs) * width), width, lengths, None)
 
     def commit(self, batch: ScheduleBatch, accept_lengths: Tensor) -> None:
-        """SGLang keeps room in its record of the state for two steps of the width that it is told.
-        The next step may be wider than this one, so it is told the widest."""
         if self._is_recurrent:
             chains = self._chains[: len(accept_lengths)]
             with self._at(self._width_in_hand):
                 commit_mamba_states_after_verify(
-                    self._worker, batch, accept_lengths, chains, self.width
+                    self._worker, batch, accept_lengths, chains, chains.shape[1]
                 )

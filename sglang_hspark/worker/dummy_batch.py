@@ -28,10 +28,7 @@ def dummy_batch(runner: Any, anchors: torch.Tensor, contexts: Sequence[int]) -> 
         spec_algorithm=runner.spec_algorithm,
     )
     lengths = torch.tensor(contexts)
-    # These are read for a model with M-RoPE or recurrent layers.
     batch.multimodal_inputs = [None] * len(anchors)
-    batch.tree_cache = SimpleNamespace(page_size=runner.page_size)
-    batch.mamba_lazy_spec_track_positions_cpu = [0] * len(anchors)
     if require_mlp_sync():  # as the scheduler finds for each batch
         batch.global_num_tokens = batch.global_num_tokens_for_logprob = [len(anchors)]
         batch.can_run_decode_cuda_graph = True
@@ -46,4 +43,16 @@ def dummy_batch(runner: Any, anchors: torch.Tensor, contexts: Sequence[int]) -> 
         batch.seq_lens_cpu, batch.seq_lens_sum = lengths, sum(contexts)
     reach = lengths + get_spec().speculative_num_draft_tokens
     batch.spec_info.nxt_kv_lens_cpu, batch.spec_info.nxt_kv_lens_sum = reach, int(reach.sum())
+    if hasattr(runner.req_to_token_pool, "mamba_pool"):
+        _give_states(batch, runner.page_size)
     return batch
+
+
+def _give_states(batch: ScheduleBatch, page_size: int) -> None:
+    """Each request's recurrent state lies at its pool index. Its checkpoints go to the padding."""
+    indices = batch.req_pool_indices
+    batch.req_to_token_pool.req_index_to_mamba_index_mapping[indices] = indices.int()
+    batch.tree_cache = SimpleNamespace(page_size=page_size)
+    batch.mamba_lazy_spec_track_positions_cpu = [0] * len(indices)
+    for req in batch.reqs:
+        req.kv.mamba_next_track_idx = 0

@@ -10,7 +10,7 @@ from sglang_hspark.policy.config import CONFIGS, DSPARK, HSPARK, PAPER
 from sglang_hspark.policy.policy import Policy
 from sglang_hspark.replay.files import read_traces
 from sglang_hspark.replay.reliability import Reliability
-from sglang_hspark.replay.replay import Oracle, queue_of
+from sglang_hspark.replay.replay import Oracle, evenly, queue_of, shape_for, steps
 from support.traces import H100, SHIPPED_TRACES, edit, replayed, totals_of, trace_of
 
 
@@ -47,6 +47,27 @@ def test_a_row_is_charged_for_its_own_context_from_the_third_format_on(version, 
     first, *_ = replayed([short, long], 2, DSPARK, replace(flat, per_row_context_token_ms=1))
     assert first.proposal.grants.granted.tolist() == [7, 1]
     assert first.ms == pytest.approx(1e6 + seen, abs=1e-6)
+
+
+def replayed_evenly(traces, batch, curve):
+    shape = evenly(shape_for(traces, batch, HSPARK.chain), HSPARK)
+    return list(steps(Policy(shape, curve, torch.device("cpu")), traces))
+
+
+def test_even_verification_is_charged_for_rows_that_hold_no_token():
+    flat = CostCurve(base_ms=1e6, verify_tokens=[0, 8], verify_ms=[0, 0])
+    doubtful = [trace_of([1] * 10, [5, 6, 7], skill=0, gamma=15)] * 2
+    first, *_ = replayed_evenly(doubtful, 2, replace(flat, per_row_context_token_ms=1))
+    assert first.proposal.grants.granted.tolist() == [0, 0]
+    assert first.ms == pytest.approx(1e6 + 2 * 16 * 11, abs=1e-6)
+
+
+@pytest.mark.parametrize(("copies", "width"), [(True, 16), (False, 4)])
+def test_even_steps_are_wide_only_where_copies_pay(copies, width):
+    texts = [list(range(1000 * at, 1000 * at + 400)) for at in range(1, 17)]
+    traces = [trace_of(text if copies else [1], text, gamma=3) for text in texts]
+    widths = [step.plan.width for step in replayed_evenly(traces, 16, H100)]
+    assert widths.count(width) > 0.8 * len(widths)
 
 
 def test_cached_tokens_are_context_but_cost_no_prefill():

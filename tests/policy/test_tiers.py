@@ -8,8 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sglang_hspark.policy.config import DSPARK, HSPARK
 from sglang_hspark.policy.policy import Shape
-from sglang_hspark.policy.tiers import MOST_ROWS, tiers_up_to
+from sglang_hspark.policy.tiers import MOST_ROWS, even_row_cap, even_widths, tiers_up_to
 from sglang_hspark.target import memory
 
 QWEN3_4B = SimpleNamespace(
@@ -56,3 +57,25 @@ def test_logits_are_kept_in_the_models_type_unless_they_are_finer(cap, dtype):
     model = torch.nn.Sequential(torch.nn.Identity())
     model[0].final_logit_softcapping = cap
     assert memory.logits_dtype(model, torch.half) == dtype
+
+
+@pytest.mark.parametrize(
+    ("gamma", "chain", "config", "widths"),
+    [
+        (3, 255, HSPARK, (4, 16)),
+        (3, 7, HSPARK, (4, 8)),
+        (15, 255, HSPARK, (16,)),
+        (20, 255, HSPARK, (21,)),
+        (7, 15, DSPARK, (8,)),
+        (1, 15, DSPARK, (2, 3)),
+    ],
+)
+def test_even_widths_are_the_blocks_and_one_for_copies(gamma, chain, config, widths):
+    assert even_widths(gamma, chain, config) == widths
+
+
+@pytest.mark.parametrize(
+    ("affordable", "requests", "cap"), [(768, 48, 768), (8192, 200, 1024), (100, 301, 1216)]
+)
+def test_the_top_even_tier_holds_every_request_at_the_narrow_width(affordable, requests, cap):
+    assert even_row_cap(affordable, requests, (4, 16)) == cap

@@ -28,7 +28,8 @@ def _cut_chains(chains: list[list[int]], processor: Any, result: Any, batch: Any
             continue
         if kept := _tokens_through_stop(req, chain):
             req.to_finish = None  # it has ended by itself before an abort could end it
-            req.kv.kv_committed_len -= len(chain) - kept
+            req.hspark_cut = len(chain) - kept  # for the patch `checkpoints`
+            req.kv.kv_committed_len -= req.hspark_cut
             del chain[kept:]
         elif req.grammar is None:
             req.hspark_no_stop_at = len(req.output_ids) + len(chain)

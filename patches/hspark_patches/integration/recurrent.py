@@ -16,17 +16,27 @@ from sglang_hspark.hooks import Hook
 from sglang_hspark.options import ALGORITHM
 
 
+def _can_replay(server_args: Any) -> bool:
+    model = model_config_of(server_args)
+    return bool(hybrid_gdn_config(model) or hybrid_kda_config(model))
+
+
+def replays(server_args: Any) -> bool:
+    """SGLang ignores the flag for other layers."""
+    return resolving_view(server_args).enable_linear_replayssm_spec and _can_replay(server_args)
+
+
 def ask_for_replay(server_args: Any) -> None:
     """Unless another flag rules it out. A state of 16 bits would be rounded otherwise than in
     plain decoding, so that is left to the user."""
-    cfg, model = resolving_view(server_args), model_config_of(server_args)
+    cfg = resolving_view(server_args)
     kernels = (
         cfg.linear_attn_backend,
         cfg.linear_attn_decode_backend,
         cfg.linear_attn_verify_backend,
     )
     if (
-        (hybrid_gdn_config(model) or hybrid_kda_config(model))
+        _can_replay(server_args)
         and cfg.mamba_ssm_dtype in (None, "float32")
         and {*kernels} <= {None, "triton"}
         # A mixed chunk, or a decode server's retraction, would read a state that lacks its record.

@@ -3,13 +3,16 @@
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
-from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.hybrid_arch import hybrid_kda_config, mambaish_config
 
+from hspark_patches.integration.recurrent import replays
 from hspark_patches.integration.scattered import scattered_width, scattering_flag
+from sglang_hspark.kinds import NONE
 from sglang_hspark.options import options_of
 from sglang_hspark.policy.tiers import even_widths
 
-COPIED_STATES, ONE_WIDTH = 4, 8  # rows a request, unless the drafter's block needs more
+# Rows a request, unless the drafter's block needs more: where each has a state, and under LoRA.
+COPIED_STATES, ONE_WIDTH = 3, 8
 
 
 def why_even(server_args: Any) -> str | None:
@@ -30,9 +33,13 @@ def widths_for(server_args: Any, gamma: int) -> tuple[int, ...]:
         return ()
     if scattering_flag(server_args):
         return (scattered_width(server_args, gamma),)
-    rows = options.max_chain + 1
-    if _is_recurrent(server_args) and not cfg.enable_linear_replayssm_spec:
-        rows = min(rows, COPIED_STATES)
+    rows, model = options.max_chain + 1, model_config_of(server_args)
+    if _is_recurrent(server_args) and not replays(server_args):
+        # Some kernels lay the states of a narrower pass out otherwise than the commit reads them.
+        return (max(gamma + 1, min(rows, COPIED_STATES + (options.drafter == NONE))),)
+    if hybrid_kda_config(model) and server_args.enable_linear_replayssm_spec:
+        # Every cached state has a record, so a longer one than the user's would cost requests.
+        rows = min(rows, cfg.linear_replayssm_cache_len // 2)
     if _has_lora(server_args):
         return (max(gamma + 1, min(rows, ONE_WIDTH)),)
     return even_widths(gamma, rows - 1, options.config)

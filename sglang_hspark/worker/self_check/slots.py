@@ -34,21 +34,12 @@ class BorrowedSlots:
         if self._to_window is not None:
             self._to_window[self._all] = slots.roll(1, 0).flatten().to(self._all.device)
 
-        # Recurrent layers keep a request's state in a slot of yet another pool.
         self._states = getattr(runner.req_to_token_pool, "mamba_pool", None)
-        if self._states is not None:
-            self._state_slots = runner.req_to_token_pool.req_index_to_mamba_index_mapping
-            self._own_states = torch.arange(1, len(counts) + 1, device=self._all.device)
-            self._state_slots[self._own_states] = self._own_states.int()
 
     def clear_states(self) -> None:
         """So that a step can be repeated on a model with recurrent layers."""
-        if (states := self._states) is None:
-            return
-        states.clear_slots(self._own_states)
-        if (recorded := states.replayssm_spec_write_pos) is not None:
-            for cursors in (recorded, states.replayssm_cache_base, states.replayssm_is_flush):
-                cursors.zero_()
+        if self._states is not None:
+            self._states.clear_slots(torch.arange(len(self._table) + 1, device=self._all.device))
 
     @contextmanager
     def poisoned(self, layers: Iterable[int], slots: Sequence[int]) -> Iterator[None]:
@@ -70,9 +61,7 @@ class BorrowedSlots:
         if self._to_window is not None:
             self._to_window[self._all] = 0
         self._table.zero_()
-        if self._states is not None:
-            self.clear_states()
-            self._state_slots.zero_()
+        self.clear_states()
 
     def _locate(self, buffer: Tensor, layer: int, slots: Tensor) -> tuple[Tensor, Any]:
         """A view of one of the layer's buffers, and the index of the `slots` in it."""
