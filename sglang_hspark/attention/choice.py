@@ -96,6 +96,13 @@ def kernel_obstacle(backend: str, attention: Attention) -> str | None:
     return next((words for words, present in obstacles.items() if present), None)
 
 
+def block_obstacle(backend: str, attention: Attention) -> str | None:
+    """Why it cannot run DSpark or DFlash. On fa4, SGLang leaves their KV cache unquantised."""
+    return kernel_obstacle(
+        backend, attention._replace(kv_dtype="auto") if backend == "fa4" else attention
+    )
+
+
 def even_obstacle(backend: str, attention: Attention) -> str | None:
     """Why the backend cannot verify the target's chains at one width."""
     if backend in _LATENT_ALONE and attention.latent:

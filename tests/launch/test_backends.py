@@ -6,25 +6,20 @@ SGLang's own resolution runs, on a model's config alone, with a stand-in for the
 import json
 import os
 import re
-from contextlib import contextmanager
 from functools import cache
-from unittest.mock import patch
 
 import pytest
-from sglang.srt.arg_groups import memory_hook
-from sglang.srt.arg_groups.overrides import attention_backends_of, resolving_view
-from sglang.srt.platforms import current_platform
+from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import override_platform
 from sglang.srt.server_args import ServerArgs
 
 from sglang_hspark.attention.choice import ANOTHER_ALGORITHM, another_backend
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import MAX_CHAIN, options_of
+from support.cards import CARDS, on_card, verifier
 
 load_plugins()
 
-CARDS = {"Ampere": (8, 0), "Ada": (8, 9), "Hopper": (9, 0), "SM100": (10, 0), "SM120": (12, 0)}
 NAMED = ("flashinfer", "fa3", "fa4", "trtllm_mha", "trtllm_mla", "triton")
 SIZES = {
     "hidden_size": 1024,
@@ -111,27 +106,6 @@ def configs(tmp_path_factory):
     return folder
 
 
-@contextmanager
-def on_card(card):
-    major, minor = CARDS[card]
-    facts = {f"is_sm{n}": major == n // 10 for n in (90, 100, 110, 120)} | {
-        "is_cuda": True,
-        "has_flashinfer": True,
-        "is_hopper_with_cuda_12_3": major == 9,
-        "is_sm100_or_sm110": major == 10,
-        "is_blackwell": major >= 10,
-        "device_sm": 10 * major + minor,
-        "device_capability": (major, minor),
-    }
-    with (
-        override_platform(**facts),
-        patch.dict(os.environ),
-        patch.object(type(current_platform), "is_out_of_tree", lambda _: False),
-        patch.object(memory_hook, "get_device_memory_capacity", lambda _: 80 * 1024),
-    ):
-        yield
-
-
 @pytest.fixture
 def launch(configs):
     def launch(card, model, max_chain="", **fields):
@@ -144,11 +118,6 @@ def launch(configs):
         return args
 
     return launch
-
-
-def verifier(args):
-    cfg = resolving_view(args)
-    return attention_backends_of(cfg)[cfg.speculative_attention_mode == "decode"]
 
 
 def advice_in(remedy):
@@ -216,6 +185,7 @@ def test_only_flashattention_outside_graphs_serves_several_chunks(launch, card, 
 
 
 SEEDS, FP8 = {"enable_deterministic_inference": True}, {"kv_cache_dtype": "fp8_e4m3"}
+OWN_KV = {"speculative_draft_kv_cache_dtype": "bf16"}
 ON_DECODE = {"speculative_attention_mode": "decode"}
 
 
@@ -290,6 +260,9 @@ def test_other_flags_change_the_backend_or_the_remedy(launch, card, model, field
         ("Hopper", "dense", {}, {"attention_backend": "fa3"}, "fa3"),
         ("Hopper", "dense", {}, {"speculative_draft_attention_backend": "triton"}, "triton"),
         ("Hopper", "dense", {}, SEEDS, "fa3"),
+        ("Hopper", "dense", {}, FP8 | {"speculative_draft_attention_backend": "fa4"}, "fa4"),
+        ("Ampere", "dense", {"head_dim": 96}, FP8, "triton"),
+        ("Ampere", "dense", {"head_dim": 96}, FP8 | OWN_KV, "fa3"),
         ("Hopper", "dense", {"head_dim": 96}, {}, "fa3"),
         ("Ampere", "dense", {"attention_sink_bias": True}, {}, "triton"),
         ("SM100", "dense", {"attention_sink_bias": True}, {}, "fa4"),

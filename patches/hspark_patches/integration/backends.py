@@ -29,6 +29,7 @@ from sglang_hspark.attention import choice
 from sglang_hspark.attention.choice import ANOTHER_ALGORITHM, Attention
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.options import ALGORITHM, options_of
+from sglang_hspark.policy.tiers import EVEN_WIDTH
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,9 @@ def choose_for_tiers(server_args: Any, model: Any) -> None:
     """For a drafter that runs over the target's uneven rows. `model` is its ModelConfig. A backend
     that was named for stock EAGLE may not take those, and then gives way."""
     cfg = resolving_view(server_args)
-    attention = _of_model(server_args, model)._replace(page_size=cfg.page_size)
+    attention = _of_model(server_args, model)._replace(
+        page_size=cfg.page_size, kv_dtype=_draft_kv_dtype(cfg)
+    )
     working = [b for b in choice.RAGGED_BACKENDS if not choice.ragged_obstacle(b, attention)]
     named = cfg.speculative_draft_attention_backend
     backend = _best_for_drafter(working, named or attention_backends_of(server_args)[0])
@@ -69,6 +72,10 @@ def choose_for_tiers(server_args: Any, model: Any) -> None:
         obstacle = choice.ragged_obstacle(named, attention)
         logger.warning("The drafter runs on %s, as %s %s.", backend, named, obstacle)
     declare_resolution(server_args, ALGORITHM, speculative_draft_attention_backend=backend)
+
+
+def _draft_kv_dtype(cfg: Any) -> str:
+    return cfg.speculative_draft_kv_cache_dtype or cfg.kv_cache_dtype
 
 
 def _best_for_drafter(working: list[str], wanted: str | None) -> str:
@@ -88,14 +95,15 @@ def choose_for_blocks(server_args: Any, config: Any) -> None:
     attention = _of_launch(cfg)._replace(
         head_sizes=frozenset([(size, getattr(config, "v_head_dim", None) or size)]),
         sinks=bool(own.get("attention_sink_bias") or getattr(config, "attention_sink_bias", False)),
+        kv_dtype=_draft_kv_dtype(cfg),
     )
-    working = [b for b in choice.DRAFT_BACKENDS if not choice.kernel_obstacle(b, attention)]
+    working = [b for b in choice.DRAFT_BACKENDS if not choice.block_obstacle(b, attention)]
     named = cfg.speculative_draft_attention_backend
     given = attention_backends_of(server_args)[0]  # the raw record holds what the user typed
     backend = _best_for_drafter(working, named or given)
     if named and named not in working:
         raise LaunchError(
-            f"the drafter's attention backend {named} {choice.kernel_obstacle(named, attention)}",
+            f"the drafter's attention backend {named} {choice.block_obstacle(named, attention)}",
             f"pass --speculative-draft-attention-backend {working[0]}",
         )
     declare_resolution(server_args, ALGORITHM, speculative_draft_attention_backend=backend)
@@ -220,6 +228,7 @@ def _of_target(server_args: Any) -> Attention:
 def _of_model(server_args: Any, model: Any) -> Attention:
     cfg, text, chunk = resolving_view(server_args), model.hf_text_config, _chunk(model)
     is_grok = model.hf_config.architectures[0].startswith("Grok1")  # whose cap has a default
+    options = options_of(server_args)
     return _of_launch(cfg)._replace(
         head_sizes=frozenset(
             [(model.head_dim, model.v_head_dim), (model.swa_head_dim, model.swa_v_head_dim)]
@@ -234,7 +243,7 @@ def _of_model(server_args: Any, model: Any) -> Attention:
         chunks_on_host=model.is_local_attention_model
         and cfg.cuda_graph_config.decode.backend == "disabled",
         page_size=None,  # SGLang fits it to the target's backend
-        width=options_of(server_args).max_chain + 1,
+        width=min(options.max_chain + 1, EVEN_WIDTH) if options.why_even else options.max_chain + 1,
     )
 
 
