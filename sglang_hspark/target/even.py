@@ -40,9 +40,8 @@ class EvenTarget(BaseTarget):
         # of them. Told of steps this wide, it does so at once. So any width may come next, and
         # whatever else reads the state finds it up to date.
         mamba, requests = get_exec().mamba, len(query_offsets.length)
-        told = (
-            mamba.linear_replayssm_cache_len // 2 * mamba.enable_linear_replayssm_spec or self.width
-        )
+        replays = mamba.enable_linear_replayssm_spec
+        told = mamba.linear_replayssm_cache_len // 2 if replays else self.width
         self._chains = torch.arange(requests * told, device=runner.device).view(requests, told)
 
     def finish_graphs(self) -> None:
