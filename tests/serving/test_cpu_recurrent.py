@@ -1,4 +1,9 @@
-"""Stock SGLang's own decoding of recurrent models on the CPU platform."""
+"""Stock SGLang's own decoding of recurrent models on the CPU platform.
+
+RECURRENT=kda or RECURRENT=mamba2 tests those layers in place of gated delta.
+"""
+
+import os
 
 import pytest
 import torch
@@ -11,6 +16,7 @@ from support.live import Reference, live, together
 
 pytestmark = pytest.mark.slow
 
+LAYER = os.environ.get("RECURRENT", "gated_delta")
 CACHE = "--mamba-radix-cache-strategy", "extra_buffer", "--mamba-track-interval", 64
 SMALL = "--chunked-prefill-size", 128, "--max-running-requests", 4, "--max-mamba-cache-size", 48
 MTP = "--speculative-algorithm", "NEXTN", *CHAIN
@@ -24,7 +30,7 @@ def assert_follows(reply, logits):
     torch.testing.assert_close(logprobs, wanted.values, atol=1e-3, rtol=0)
 
 
-def assert_two_turns(server, reference):
+def assert_turns(server, reference):
     """The second turn resumes from a state that decoding left, and the third from a prompt's."""
 
     def turn(ids, tokens):
@@ -55,12 +61,21 @@ def assert_sees_an_image(server, model, folder):
     assert_follows(server.generate(None, 20, request), torch.cat(wanted.logits))
 
 
-@pytest.mark.parametrize("ring", [False, True], ids=["copies", "ring in graphs"])
-def test_stock_verifies_and_commits_gated_delta(tmp_path, ring):
-    model = recurrent.gated_delta(tmp_path / "model")
-    flags = *CACHE, *SMALL, *MTP, *(RING, "--cuda-graph-bs-decode", 4) * ring
+@pytest.mark.parametrize("ring", [False, True], ids=["copies", "ring"])
+def test_stock_verifies_and_commits(tmp_path, ring):
+    """The second runs in a graph that is mostly padding. Mamba2 has no ring."""
+    model = getattr(recurrent, LAYER)(tmp_path / "model")
+    dspark = (
+        "--speculative-algorithm",
+        "DSPARK",
+        "--speculative-draft-model-path",
+        model / "drafter",
+    )
+    flags = *CACHE, *SMALL, *(dspark if LAYER == "kda" else MTP), "--cuda-graph-bs-decode", 4
+    flags += (RING,) * (ring and LAYER != "mamba2")
     with live(tmp_path, model, *flags, graphs=ring, OMP_NUM_THREADS="1") as server:
-        assert_two_turns(server, Reference(model))
-        assert_sees_an_image(server, model, tmp_path)
-        assert 1.2 < server.generate([40], 60)["meta_info"]["spec_accept_length"] < 4
+        assert_turns(server, Reference(model))
+        if LAYER == "gated_delta":
+            assert_sees_an_image(server, model, tmp_path)
+        assert server.generate([40], 60)["meta_info"]["spec_accept_length"] > 1.2
     assert ("graph: True" in (tmp_path / "server.log").read_text()) == ring

@@ -4,9 +4,15 @@ Like the tiny target they lean on their last token, so greedy text falls into cy
 fade over hundreds of tokens, so that a row wrongly kept or lost moves every later logit.
 """
 
+import json
+
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import (
+    KimiLinearConfig,
+    KimiLinearForCausalLM,
+    NemotronHConfig,
+    NemotronHForCausalLM,
     Qwen2VLImageProcessor,
     Qwen3_5Config,
     Qwen3_5ForConditionalGeneration,
@@ -14,8 +20,8 @@ from transformers import (
     Qwen3VLVideoProcessor,
 )
 
-from support.drafters import _mixer
-from support.tiny import CONTEXT, END, WIDTH, _tokenizer
+from support.drafters import _mixer, _renamed
+from support.tiny import CONTEXT, END, WIDTH, _tokenizer, save_drafter
 
 VISION = {
     "vision_start_token_id": "<|vision_start|>",
@@ -41,7 +47,8 @@ def _shape(tokenizer, head_size):
     }
 
 
-def _lean_and_remember(model, tokenizer, head_size):
+def _lean_and_remember(model, tokenizer, head_size, voice):
+    """`voice` is the weight of the context. Much more of it, and the text has no cycles."""
     model.get_input_embeddings().weight.normal_(0, 1.0)
     model.lm_head.weight.normal_(0, 0.4)
     printable = tokenizer.encode(bytes(range(32, 127)).decode())
@@ -54,7 +61,25 @@ def _lean_and_remember(model, tokenizer, head_size):
         elif name.endswith(("in_proj_b.weight", "b_proj.weight")):
             weight.normal_(0, 0.1)
         elif name.endswith(("out_proj.weight", "o_proj.weight")):
-            weight.normal_(0, 0.1 * (16 / head_size) ** 0.5)
+            weight.normal_(0, voice * (16 / head_size) ** 0.5)
+
+
+def _rewrite(folder, change):
+    file = folder / "model.safetensors"
+    save_file(change(load_file(file)), file, {"format": "pt"})
+
+
+def _add_head(folder, head):
+    _rewrite(folder, lambda weights: weights | {f"mtp.{name}": own for name, own in head.items()})
+
+
+def _save(folder, model, tokenizer, without, **published):
+    """Transformers reads the `published` fields, but writes others that SGLang does not know."""
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config = {name: value for name, value in config.items() if name not in without}
+    (folder / "config.json").write_text(json.dumps(config | published))
 
 
 @torch.no_grad()
@@ -95,7 +120,7 @@ def gated_delta(folder, head_size=16):
     model = Qwen3_5ForConditionalGeneration(
         Qwen3_5Config(text_config=text, vision_config=vision, **ids)
     )
-    _lean_and_remember(model, tokenizer, head_size)
+    _lean_and_remember(model, tokenizer, head_size, voice=0.1)
     model.save_pretrained(folder)
     patches = {"patch_size": 16, "size": {"shortest_edge": 32**2, "longest_edge": 256**2}}
     images, videos = Qwen2VLImageProcessor(**patches), Qwen3VLVideoProcessor(**patches)
@@ -106,7 +131,54 @@ def gated_delta(folder, head_size=16):
     for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
         head[f"{norm}.weight"] = torch.zeros(WIDTH)  # they add 1 to their weights
     head["fc.weight"] = _mixer(WIDTH)
-    head = {f"mtp.{name}": weight for name, weight in head.items()}
-    file = folder / "model.safetensors"
-    save_file(load_file(file) | head, file, {"format": "pt"})
+    _add_head(folder, head)
+    return folder
+
+
+@torch.no_grad()
+def mamba2(folder, head_size=16):
+    """Nemotron-H, with an MTP head."""
+    torch.manual_seed(0)
+    tokenizer = _tokenizer()
+    layers = {"hybrid_override_pattern": "M-*M", "mtp_hybrid_override_pattern": "*"}
+    own = {"mamba_num_heads": 4, "mamba_head_dim": head_size, "ssm_state_size": head_size}
+    own |= {"n_groups": 2, "chunk_size": 64, "num_nextn_predict_layers": 1}
+    model = NemotronHForCausalLM(NemotronHConfig(**_shape(tokenizer, head_size) | layers | own))
+    _lean_and_remember(model, tokenizer, head_size, voice=0.012)
+    without = "layers_block_type", "mtp_layers_block_type"
+    _save(folder, model, tokenizer, without, **layers, mamba_n_groups=2)
+
+    head = {name: weight.clone() for name, weight in model.model.layers[2].state_dict().items()}
+    head |= {f"{norm}.weight": torch.ones(WIDTH) for norm in ("enorm", "hnorm", "final_layernorm")}
+    head["eh_proj.weight"] = _mixer(WIDTH)
+    _add_head(folder, {f"layers.0.{name}": weight for name, weight in head.items()})
+    return folder
+
+
+@torch.no_grad()
+def kda(folder, head_size=16):
+    """Kimi Linear, with latent attention and no experts. Its DSpark is in the folder `drafter`."""
+    torch.manual_seed(0)
+    tokenizer = _tokenizer()
+    linear = {"kda_layers": [1, 3], "full_attn_layers": [2], "short_conv_kernel_size": 4}
+    published = {
+        "linear_attn_config": linear | {"head_dim": head_size, "num_heads": 4},
+        "first_k_dense_replace": 3,
+        "mla_use_nope": True,
+    }
+    config = KimiLinearConfig(
+        **_shape(tokenizer, head_size) | published | {"num_key_value_heads": 4},
+        num_hidden_layers=3,
+        kv_lora_rank=4 * head_size,
+        qk_nope_head_dim=head_size,
+        qk_rope_head_dim=head_size // 2,
+        v_head_dim=head_size,
+        pad_token_id=None,
+        bos_token_id=None,
+    )
+    model = KimiLinearForCausalLM(config).eval()
+    _lean_and_remember(model, tokenizer, head_size, voice=0.03)
+    _save(folder, model, tokenizer, ("layer_types", "mlp_layer_types"), **published)
+    _rewrite(folder, lambda weights: _renamed(weights, "block_sparse_moe", "mlp"))
+    save_drafter(folder, model)
     return folder

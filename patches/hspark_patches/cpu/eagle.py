@@ -2,8 +2,13 @@
 
 from typing import Any
 
+import torch
+
 from hspark_patches.cpu.linear import pack_weights
 from sglang_hspark.hooks import Hook
+
+# Some drafters call it whatever the device, when they take the target's head.
+torch.cuda.synchronize = lambda device=None: None
 
 
 def _repack(_: None, worker: Any) -> None:

@@ -27,15 +27,18 @@ def query(q: Tensor) -> Tensor:
     return unit(q) * q.shape[-1] ** -0.5
 
 
-def gates(log_rate: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+def gates(
+    log_rate: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor, least: float | None = None
+) -> tuple[Tensor, Tensor]:
     """The logarithm of each row's decay [rows, heads, K or 1], and its beta [rows, heads]."""
     heads = log_rate.numel()
-    dt = a.float().reshape(-1, dt_bias.numel()) + dt_bias.flatten()
-    g = -log_rate.reshape(heads, 1).exp() * F.softplus(dt).unflatten(1, (heads, -1))
+    dt = (a.float().reshape(-1, dt_bias.numel()) + dt_bias.flatten()).unflatten(1, (heads, -1))
+    rate = log_rate.reshape(heads, 1).exp()
+    g = -rate * F.softplus(dt) if least is None else least * (rate * dt).sigmoid()
     return g, b.float().reshape(-1, heads).sigmoid()
 
 
-def _prompt_gates(*args: Tensor) -> tuple[Tensor, Tensor]:
+def _prompt_gates(*args: Any) -> tuple[Tensor, Tensor]:
     g, beta = gates(*args)
     return g[None, ..., 0], beta[None]
 
@@ -64,19 +67,23 @@ def run_prompts(
 def _run_step(*, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **own: Any) -> Tensor:
     pool, starts = own["initial_state_source"], own["cu_seqlens"]
     slots, rows = own["initial_state_indices"][: len(starts) - 1], q.shape[1]
-    g, beta = gates(own["A_log"], a, b, own["dt_bias"])
+    g, beta = gates(own["A_log"], a, b, own["dt_bias"], own.get("lower_bound"))
     copies = own.get("intermediate_states_buffer")
     wanted = None if copies is None else torch.arange(rows)
     out, _, last, each = recur(query(q[0]), unit(k[0]), v[0], g, beta, pool[slots], starts, wanted)
     if not own.get("disable_state_update"):
         put(pool, [slots], last)
+    request, step = steps_of(starts, rows)
     if copies is not None:
-        request, step = steps_of(starts, rows)
         put(copies, [own["intermediate_state_indices"][request], step], each)
+    if own.get("cache_ring"):  # KDA's, which keeps the inputs
+        cell = step.where(step < own["replayssm_g"].shape[2], -1)
+        for name, inputs in {"rawk": k[0], "rawv": v[0], "g": g, "beta": beta}.items():
+            put(own[f"replayssm_{name}"].transpose(1, 2), [slots[request], cell], inputs)
     return out.to(v.dtype)[None]
 
 
-def _gated_norm(
+def gated_norm(
     *, x: Tensor, weight: Tensor, z: Tensor, eps: float, activation: str, **unused: Any
 ) -> Tensor:
     gate = z.float().sigmoid() if activation == "sigmoid" else F.silu(z.float())
@@ -96,7 +103,7 @@ HOOKS = [
         "replace",
         _run_step,
     ),
-    Hook(f"{_OPS}.fla.layernorm_gated.rms_norm_gated", "replace", _gated_norm),
+    Hook(f"{_OPS}.fla.layernorm_gated.rms_norm_gated", "replace", gated_norm),
     Hook(
         f"{_OPS}.triton_gdn_fused_proj.fused_qkvzba_split_reshape_cat_contiguous",
         "replace",

@@ -12,6 +12,7 @@ import torch
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.runtime_context import get_parallel, get_spec
 
@@ -74,12 +75,15 @@ def _prepare_drafter(algorithm: Any, server_args: Any) -> None:
 
 
 def _prepare_layers(runner: Any) -> None:
-    """For a recurrent model. SGLang would keep its convolution's inputs in bfloat16."""
+    """Only now, so that a server with no such layers does not import their kernels."""
     config = runner.model_config
+    if config.attention_arch is AttentionArch.MLA:
+        install("cpu.latent")
     if mambaish_config(config) is None:
         return
+    # SGLang would keep the convolution's inputs in bfloat16.
     os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", str(config.dtype).removeprefix("torch."))
-    install("cpu.recurrent", "cpu.gated_delta", "cpu.delta_ring")
+    install("cpu.recurrent", "cpu.gated_delta", "cpu.delta_ring", "cpu.kda", "cpu.mamba2")
 
 
 def _share_cores(**_: Any) -> None:

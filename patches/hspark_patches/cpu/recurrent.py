@@ -13,6 +13,9 @@ from torch import Tensor
 from hspark_patches.cpu.recurrence import put
 from sglang_hspark.hooks import Hook
 
+# A plain decode step pins its mask of the states to track, whatever the platform says.
+torch.Tensor.pin_memory = torch.Tensor.clone  # type: ignore[method-assign, assignment]
+
 
 def convolve_step(
     x: Tensor,
