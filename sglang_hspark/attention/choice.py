@@ -36,7 +36,7 @@ _CARDS = {
     CPU_BACKEND: (CPU,),
 }
 _LATENT_CARDS = {"fa3": (HOPPER,), "fa4": (SM100, SM110), "trtllm_mla": (SM100,)}
-_LATENT_CARDS |= {"flashinfer": _CUDA, "triton": _CUDA}
+_LATENT_CARDS |= {"flashinfer": _CUDA, "triton": _CUDA, CPU_BACKEND: (CPU,)}
 _LATENT_ALONE = ("flashmla", "cutlass_mla", "cutedsl_mla", "tokenspeed_mla")  # SGLang checks these
 _UNQUANTISED_KV = ("auto", "bf16", "bfloat16")
 

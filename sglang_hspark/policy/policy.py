@@ -184,6 +184,13 @@ class Policy:
         if self._respeller:
             self._respeller.admit(pool_index, ids)
 
+    def append(self, pool_indices: Sequence[int], on_device: Tensor, tokens: Tensor) -> None:
+        """Each of these requests got one more token outside a step. `on_device` has the indices."""
+        history, lengths = self.history, self.history.length[on_device]
+        history.tokens[on_device, lengths] = tokens.to(history.table.dtype)
+        history.length[on_device] = (lengths + 1).clamp_(max=self.shape.context + 1)
+        self._length[pool_indices] += 1
+
     def narrow(self, pool_indices: Sequence[int], widths: Sequence[int]) -> None:
         """From the next plan on, each of `pool_indices` has at most so many rows in a step."""
         self._allowed[pool_indices] = widths

@@ -26,6 +26,7 @@ class Target(Protocol):
 
     def finish_graphs(self) -> None:
         """Called once SGLang has captured it, or has not."""
+        return
 
     @property
     def graphs(self) -> Any:
@@ -40,6 +41,7 @@ class Target(Protocol):
     def commit(self, batch: ScheduleBatch, accept_lengths: Tensor) -> None:
         """Moves any recurrent state on by the accepted rows. A rejected row's KV needs no undoing:
         the next step writes its slot before anything reads it."""
+        return
 
 
 def verifying_backend(runner: Any) -> Any:

@@ -40,12 +40,9 @@ class _MixedReport(NamedTuple):
 
 def follow_mixed(policy: Policy, batch: ScheduleBatch, result: GenerationBatchResult) -> None:
     """The last of the prefill's requests were already running, and have one more token each."""
-    history, reqs = policy.history, batch.decoding_reqs
-    pool_indices, tokens = batch.req_pool_indices[-len(reqs) :], result.next_token_ids[-len(reqs) :]
-    lengths = history.length[pool_indices]
-    history.tokens[pool_indices, lengths] = tokens.to(history.table.dtype)
-    history.length[pool_indices] = (lengths + 1).clamp_(max=policy.shape.context + 1)
-    policy._length[[req.kv.req_pool_idx for req in reqs]] += 1
+    reqs = batch.decoding_reqs
+    on_device, tokens = batch.req_pool_indices[-len(reqs) :], result.next_token_ids[-len(reqs) :]
+    policy.append([req.kv.req_pool_idx for req in reqs], on_device, tokens)
     reserve.take_widths(reqs)
     result.logits_output.auxiliary_device_output = _MixedReport(len(reqs))
 

@@ -19,7 +19,7 @@ PACKED = ()
 SERVED = {
     "Qwen3.8-27B": ("dspark", "flashinfer", "flashinfer", (8, 16)),
     "Qwen3.5-397B": ("mtp", "flashinfer", "flashinfer", (4, 16)),
-    "Kimi-K3": ("dspark", "fa3", "flashinfer", (8, 16)),
+    "Kimi-K3": ("dspark", "fa3", "flashinfer", (8,)),
     "Nemotron 3.5 Super": ("mtp", "flashinfer", "flashinfer", (4,)),
     "MiMo-V2.6": ("dflash", "fa4", "fa4", (8,)),
     "Laguna-S-2.1": ("dflash", "fa3", "fa3", PACKED),

@@ -16,6 +16,8 @@ from transformers import (
     Qwen2VLImageProcessor,
     Qwen3_5Config,
     Qwen3_5ForConditionalGeneration,
+    Qwen3VLConfig,
+    Qwen3VLForConditionalGeneration,
     Qwen3VLProcessor,
     Qwen3VLVideoProcessor,
 )
@@ -82,31 +84,18 @@ def _save(folder, model, tokenizer, without, **published):
     (folder / "config.json").write_text(json.dumps(config | published))
 
 
-@torch.no_grad()
-def gated_delta(folder, head_size=16):
-    """Qwen3.5, with M-RoPE, a vision tower and an MTP head."""
+def _seeing(folder, classes, head_size, pairs, **text):
+    """A model with a vision tower, whose M-RoPE turns so many `pairs` of a head's numbers."""
     torch.manual_seed(0)
     tokenizer = _tokenizer()
     tokenizer.add_tokens(list(VISION.values()), special_tokens=True)
-    pairs = head_size // 4  # of the half of a head that turns
-    text = _shape(tokenizer, head_size) | {
-        "num_hidden_layers": 4,
-        "full_attention_interval": 2,
-        "layer_types": ["linear_attention", "full_attention"] * 2,
-        "linear_key_head_dim": head_size,
-        "linear_value_head_dim": head_size,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "mtp_num_hidden_layers": 1,
-        "partial_rotary_factor": 0.5,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 10000.0,
-            "mrope_section": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3],
-            "mrope_interleaved": True,
-        },
+    text["rope_parameters"] = {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "mrope_section": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3],
+        "mrope_interleaved": True,
     }
-    vision = {
+    tower = {
         "depth": 1,
         "hidden_size": 2 * head_size,
         "num_heads": 2,
@@ -117,14 +106,40 @@ def gated_delta(folder, head_size=16):
         "deepstack_visual_indexes": [],
     }
     ids = {field: tokenizer.convert_tokens_to_ids(token) for field, token in VISION.items()}
-    model = Qwen3_5ForConditionalGeneration(
-        Qwen3_5Config(text_config=text, vision_config=vision, **ids)
-    )
+    text |= _shape(tokenizer, head_size)
+    model = classes[0](classes[1](text_config=text, vision_config=tower, **ids))
     _lean_and_remember(model, tokenizer, head_size, voice=0.1)
     model.save_pretrained(folder)
     patches = {"patch_size": 16, "size": {"shortest_edge": 32**2, "longest_edge": 256**2}}
     images, videos = Qwen2VLImageProcessor(**patches), Qwen3VLVideoProcessor(**patches)
     Qwen3VLProcessor(images, tokenizer, videos, tokenizer.chat_template).save_pretrained(folder)
+    return model
+
+
+@torch.no_grad()
+def vision(folder, head_size=16):
+    """Qwen3-VL, which has Qwen3.5's M-RoPE and tower, but no recurrent layers."""
+    classes = Qwen3VLForConditionalGeneration, Qwen3VLConfig
+    _seeing(folder, classes, head_size, head_size // 2, num_hidden_layers=2)
+    return folder
+
+
+@torch.no_grad()
+def gated_delta(folder, head_size=16):
+    """Qwen3.5, with M-RoPE, a vision tower and an MTP head."""
+    text = {
+        "num_hidden_layers": 4,
+        "full_attention_interval": 2,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "linear_key_head_dim": head_size,
+        "linear_value_head_dim": head_size,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "mtp_num_hidden_layers": 1,
+        "partial_rotary_factor": 0.5,
+    }
+    classes = Qwen3_5ForConditionalGeneration, Qwen3_5Config
+    model = _seeing(folder, classes, head_size, head_size // 4, **text)
 
     layer = model.model.language_model.layers[-1].state_dict()
     head = {f"layers.0.{name}": weight.clone() for name, weight in layer.items()}

@@ -6,7 +6,7 @@ logprobs. This goes when a worker can size each reserve, and say which batches m
 
 from typing import Any
 
-from sglang.srt.runtime_context import get_exec, get_schedule
+from sglang.srt.runtime_context import get_schedule
 
 from sglang_hspark.hooks import Hook
 from sglang_hspark.options import RECORD
@@ -19,8 +19,10 @@ def _prepare(scheduler: Any, running_batch: Any) -> None:
         return
     if scheduler.waiting_queue or scheduler.chunked_req or scheduler.grammar_manager.grammar_queue:
         worker, reqs = scheduler.draft_worker, running_batch.reqs
-        # A recording needs a draft for every token, and a replayed state lags behind its record.
-        apart = worker.options.policy == RECORD or get_exec().mamba.enable_linear_replayssm_spec
+        # A recording needs a draft for every token, and a recurrent state moves on in our commit.
+        apart = worker.options.policy == RECORD or hasattr(
+            scheduler.req_to_token_pool, "mamba_pool"
+        )
         scheduler.is_mixed_chunk = not apart and all(map(can_mix, reqs))
         set_one_row(reqs)
 

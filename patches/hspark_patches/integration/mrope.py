@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.utils.common import async_h2d
+from sglang.srt.utils.common import async_h2d_stack
 
 from sglang_hspark.hooks import Hook
 
@@ -21,8 +21,9 @@ def _positions(
         return original(forward, runner, batch, seq_positions)
     positions = chains.positions
     if any(images := batch.multimodal_inputs):
-        shifts = [int(own.mrope_position_delta) if own else 0 for own in images]
-        shift = async_h2d(shifts, dtype=torch.int64, device=positions.device)
+        none = torch.zeros(1, dtype=torch.int64)
+        shifts = [own.mrope_position_delta.flatten() if own else none for own in images]
+        shift = async_h2d_stack(shifts, device=positions.device)[:, 0]
         positions = (positions + shift[requests]).clamp_(min=0)  # padding reads as request 0's
     forward.mrope_positions = positions.repeat(3, 1)
 
