@@ -68,20 +68,15 @@ def drafter_of(kind: str, target: dict[str, Any]) -> dict[str, Any]:
                 "eagle_aux_hidden_state_layer_ids": sorted({0, layers // 2, layers - 2})
             },
         },
-        "mtp": {
-            "architectures": ["MiMoForCausalLM"],
-            "model_type": "qwen2",
-            "num_nextn_predict_layers": 1,
-        },
     }
     return target | own[kind]
 
 
 def write_models(folder: Path, changes: dict[str, Any], kind: str = "dspark") -> list[str]:
     """The flags that serve them. `changes` are to the target's shape, which the drafter follows."""
-    configs = {"target": (DELTA if kind == "delta" else TARGET) | changes}
+    configs = {"target": (DELTA if kind == "mtp" else TARGET) | changes}
     flags = ["--model-path", str(folder / "target"), "--load-format", "dummy"]
-    if kind != "delta":
+    if kind != "mtp":
         configs["drafter"] = drafter_of(kind, configs["target"])
         flags += ["--speculative-draft-model-path", str(folder / "drafter")]
     for name, config in configs.items():

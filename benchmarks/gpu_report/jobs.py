@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.gpu_report.servers import Context
-from benchmarks.gpu_report.sizes import STEP_CASES, sizes_here
+from benchmarks.gpu_report.sizes import OTHER_DRAFTERS, sizes_here
 from sglang_hspark.errors import InputError, ServerError
 from sglang_hspark.server import cause_of
 
@@ -32,7 +32,7 @@ JOBS = {
     "qwen-paper": Job("traces:serve_traces", ("paper",), "policy"),
     **{
         f"{kind}-{decoding}": Job("steps:time_steps", (kind, decoding), "steps")
-        for kind in STEP_CASES
+        for kind in OTHER_DRAFTERS
         for decoding in ("hspark", "stock")
     },
     "tests": Job("jobs:run_tests", (), "tests"),

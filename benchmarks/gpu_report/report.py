@@ -12,7 +12,7 @@ from rich.table import Table
 from benchmarks.gpu_report.figures import Compared, Replayed, Served
 from benchmarks.gpu_report.jobs import JOBS
 from benchmarks.gpu_report.servers import IS_BUNDLED, Launch
-from benchmarks.gpu_report.sizes import GPU, STEP_CASES, Cell, Sizes
+from benchmarks.gpu_report.sizes import GPU, OTHER_DRAFTERS, Cell, Sizes
 from benchmarks.gpu_report.stretch import State, load
 from benchmarks.gpu_report.targets import OURS, Row, targets
 from benchmarks.gpu_report.timeline import PARTS, Split
@@ -51,7 +51,7 @@ def write(work: Path, sizes: Sizes, cells: list[Cell], state: State) -> None:
     }
     steps = {
         (kind, batch): [_splits(work / f"{kind}-{side}").get(batch) for side in ("hspark", "stock")]
-        for kind in STEP_CASES
+        for kind in OTHER_DRAFTERS
         for batch in sizes.step_batches
     }
     ratios = {
@@ -94,7 +94,7 @@ def write(work: Path, sizes: Sizes, cells: list[Cell], state: State) -> None:
         ),
         "The device's time, from the first batch's start to the last one's end:",
         _table(TIME, (_time(*key, row.served) for key, row in rows.items())),
-        "## A chat step with other drafters and targets",
+        "## A chat step with the other drafters",
         _table(STEPS, (_step(*key, *pair) for key, pair in steps.items() if any(pair))),
         *_outputs(work),
     ]

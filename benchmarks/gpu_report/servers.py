@@ -55,7 +55,7 @@ def server_for(
     the flags that have been seen to work."""
     sizes, failure = job.sizes, None
     own = sizes.our_server if ALGORITHM in flags else sizes.bundled_peer * IS_BUNDLED
-    flags = [*shlex.split(own), *flags, *shlex.split(sizes.every_server)]
+    flags = [*flags, *shlex.split(sizes.every_server), *shlex.split(own)]
     env = os.environ | variables | {JOB_FOLDER: str(job.folder), FOLDER_VARIABLE: str(job.folder)}
     command, log = ["-m", f"{__package__}.{launcher}"], job.folder / "server.log"
     with ExitStack() as stack:

@@ -7,9 +7,9 @@ import torch
 
 from sglang_hspark.errors import InputError
 
-# Whose chat steps are timed beside stock's. EAGLE runs as MTP does. The last two verify evenly:
-# EAGLE-3 on the `triton` backend, and MTP on a model with gated delta.
-STEP_CASES = "eagle3", "mtp", "dflash", "triton", "delta"
+# The drafters whose chat steps are timed beside stock's. EAGLE runs as EAGLE-3 does. MTP is timed
+# on a model with gated delta, which is verified evenly.
+OTHER_DRAFTERS = "eagle3", "mtp", "dflash"
 
 
 class Cell(NamedTuple):
@@ -102,8 +102,7 @@ CPU = Sizes(
     estimates=dict.fromkeys(GPU.estimates, 70),
     overlaps=False,
     compiles=False,
-    absent={"smollm-ngram": "the CPU platform has no NGRAM"}
-    | dict.fromkeys(["triton-hspark", "triton-stock"], "the CPU platform has no Triton backend"),
+    absent={"smollm-ngram": "the CPU platform has no NGRAM"},
     every_server="--max-total-tokens 8192 --max-running-requests 2 --cuda-graph-bs-decode 1 2",
     our_server="--speculative-hspark-max-chain 15",
     bundled_peer="",

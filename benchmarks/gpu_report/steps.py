@@ -1,4 +1,4 @@
-"""The jobs that time a chat step with other drafters and targets: ours, and SGLang's own."""
+"""The jobs that time a chat step with each other kind of drafter: ours, and SGLang's own."""
 
 import random
 
@@ -18,9 +18,9 @@ PROMPT, WARM_UP = 512, 16  # tokens
 CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 
 
-def time_steps(job: Context, case: str, decoding: str) -> None:
+def time_steps(job: Context, kind: str, decoding: str) -> None:
     """`decoding` is "hspark" or "stock". Each batch size's Split goes to steps.json."""
-    batches, kind = job.sizes.step_batches, "eagle3" if case == "triton" else case
+    batches = job.sizes.step_batches
     flags = [CHOOSES, PEER if decoding == "stock" else ALGORITHM, "--tokenizer-path", SMALL_MODEL]
     flags += [*write_models(job.folder, job.sizes.shape, kind), *CHAIN.split() * (kind != "dflash")]
     flags += [
@@ -30,7 +30,6 @@ def time_steps(job: Context, case: str, decoding: str) -> None:
         "disabled",
     ]
     flags += ["--cuda-graph-bs-decode", *map(str, batches)]
-    flags += ["--attention-backend", "triton"] * (case == "triton")
     splits = {}
     with server_for(job, flags, "timed_server", DECODING=decoding, DRAFTER=kind) as server:
         for batch in batches:

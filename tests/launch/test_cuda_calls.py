@@ -16,15 +16,15 @@ from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.kv_index_translator import KVIndexTranslator
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang_hspark.target.tier_runner import TierRunner
 
 from sglang_hspark.attention import wrapper
 from sglang_hspark.attention.backend import RaggedFlashInferBackend
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.stages import sampling
+from sglang_hspark.target.runners import ChainRunner, TierRunner
 
 
-@pytest.mark.parametrize("ours", [RaggedFlashInferBackend, TierRunner])
+@pytest.mark.parametrize("ours", [RaggedFlashInferBackend, ChainRunner, TierRunner])
 def test_an_override_takes_what_sglang_passes(ours):
     own = {"__init__", "attentions", "check_plans", "_writes_in_window", "_use", "_schedule"}
     for name, method in inspect.getmembers(ours, inspect.isfunction):
@@ -49,6 +49,8 @@ def build(monkeypatch):
     monkeypatch.setattr(flashinfer, "BatchPrefillWithPagedKVCacheWrapper", stock)
     card = SimpleNamespace(multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    spec = SimpleNamespace(speculative_num_draft_tokens=8)
+    monkeypatch.setattr("sglang_hspark.attention.backend.get_spec", lambda: spec)
 
     def set_up(self, runner, **kwargs):
         self.prefills_window = runner.sliding_window_size

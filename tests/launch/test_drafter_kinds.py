@@ -57,6 +57,7 @@ def test_a_models_own_head_is_used_with_no_flag(launch, tiny, tmp_path, has_weig
     head = folder_of("mtp", tiny)
     shutil.copytree(tiny / "target", model := tmp_path / "model")
     config = json.loads((head / "config.json").read_text()) | {"num_hidden_layers": 3}
+    config["layer_types"] *= 3
     (model / "config.json").write_text(json.dumps(config))
     weights = load_file(model / "model.safetensors")
     weights |= load_file(head / "model.safetensors") if has_weights else {}
