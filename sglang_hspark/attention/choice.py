@@ -33,6 +33,7 @@ _CARDS = {
     "trtllm_mha": (HOPPER, SM100, SM120),
     "trtllm_mla": (SM100,),
     "triton": _CUDA,
+    "dsa": (HOPPER, SM100, SM120),
     CPU_BACKEND: (CPU,),
 }
 _LATENT_CARDS = {"fa3": (HOPPER,), "fa4": (SM100, SM110), "trtllm_mla": (SM100,)}
@@ -58,6 +59,7 @@ class Attention(NamedTuple):
     page_size: int | None = None  # None while a backend may still choose it
     deterministic: bool = False
     width: int = 1  # the most rows a request
+    own_backend: str | None = None  # if only one computes this attention. SGLang checks its flags
 
 
 def runs_on(backend: str, card: int) -> bool:
@@ -105,6 +107,10 @@ def block_obstacle(backend: str, attention: Attention) -> str | None:
 
 def even_obstacle(backend: str, attention: Attention) -> str | None:
     """Why the backend cannot verify the target's chains at one width."""
+    if own := attention.own_backend:
+        if backend != own:
+            return "would lose this model's own kind of attention"
+        return None if runs_on(own, attention.card) else "does not run on this device"
     if backend in _LATENT_ALONE and attention.latent:
         return None
     if backend not in EVEN_BACKENDS:

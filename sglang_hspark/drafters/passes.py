@@ -26,7 +26,7 @@ from sglang_hspark.attention.layout import layout_of
 
 class Size(NamedTuple):
     batch: int
-    rows: int = 0  # where they are packed
+    rows: int = 0  # of a pass over the target's rows
 
 
 class Places(NamedTuple):

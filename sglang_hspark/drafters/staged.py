@@ -37,6 +37,7 @@ class StagedDrafter(Drafter):
     def __init__(self, launch: Launch, stock: type) -> None:
         self.gamma, self._ranks = options_of(launch.server_args).gamma, launch.ranks
         self.target = launch.target_worker.model_runner
+        self.widths = options_of(launch.server_args).widths  # of even verification
         self.width: int = get_spec().speculative_num_draft_tokens  # the target's
         # Past its window a drafter only guesses worse, which the policy learns.
         any_window = envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.override(True)
@@ -52,6 +53,7 @@ class StagedDrafter(Drafter):
         self.graph_batch_sizes: Sequence[int] = ()
         self.by_batch: list[Work] = []  # that a subclass has for `propose`
         self.by_tier: list[Work] = []  # and for `commit`
+        self.by_width: dict[int, Work] = {}  # or there, for each of the `widths`
 
     def own_width(self) -> AbstractContextManager[Any]:
         return get_spec().override(speculative_num_draft_tokens=self.gamma + 1)
@@ -89,11 +91,18 @@ class StagedDrafter(Drafter):
         with self.drafting(), model_capture_mode(), capturing(graphs, target_graphs.stream):
             for work in self.by_tier:
                 work.capture(graphs, map(self._tier_size, target_graphs.tiers))
+            for width, work in self.by_width.items():
+                work.capture(graphs, self._even_sizes(width))
             for work in self.by_batch:
                 work.capture(graphs, map(Size, self.graph_batch_sizes))
 
     def _tier_size(self, tier: int) -> Size:
         return Size(graph_batch_size(tier, self.target.max_running_requests, self.width), tier)
+
+    def _even_sizes(self, width: int) -> list[Size]:
+        most = len(self.verified.target_tokens) // width
+        batches = sorted({min(batch, most) for batch in self.graph_batch_sizes})
+        return [Size(batch, batch * width) for batch in batches]
 
     def graph_buffers(self, batch: int) -> tuple[BatchPositions, Draft]:
         positions = BatchPositions(self.verified.table, *self._staged[:3, :batch])
@@ -139,14 +148,23 @@ class StagedDrafter(Drafter):
         """Fills the staged batch's part of `draft`."""
 
     def commit(self, positions: BatchPositions, accept_lengths: Tensor, rows: int) -> None:
-        if not self.by_tier:
+        size, works = Size(len(accept_lengths), rows), self.by_tier
+        if self.by_width:
+            width = rows // size.batch
+            works = [self.by_width[width]]
+            size = next((each for each in self._even_sizes(width) if each >= size), size)
+            if size.rows > rows:  # past the tier, an earlier step's rows are still there
+                packed = self.verified.rows
+                torch._foreach_zero_(
+                    [own[rows : size.rows] for own in (packed.position, packed.slot)]
+                )
+        elif not works:
             return
-        size = Size(len(accept_lengths), rows)
-        if self.graph_batch_sizes:
+        elif self.graph_batch_sizes:
             size = self._tier_size(self._tiers[bisect_left(self._tiers, rows)])
         self._stage(size.batch, *positions[1:], accept_lengths)
         with self.drafting():
-            for work in self.by_tier:
+            for work in works:
                 work(size, len(accept_lengths))
 
     def last_accepted(self, batch: int) -> Tensor:

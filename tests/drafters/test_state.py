@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from support.drafters import BUILDERS, LABELS
 from support.drafting import CACHED, TOKENS, compare_with_fresh_prefills, drafts_for, live_drafting
-from support.live import FEW_GRAPHS
+from support.live import DEAR_ROWS, EVEN, FEW_GRAPHS
 from support.updates import from_disk, send_tensors
 
 pytestmark = pytest.mark.slow
@@ -34,6 +34,21 @@ def test_it_drafts_as_after_a_fresh_prefill(served, reference, prompts):
         exact = 1 if (kind, rid) == ("multi_layer", CACHED) else None
         assert tokens[0][:exact] == tokens[1][:exact]
         assert confidences[0][:exact] == pytest.approx(confidences[1][:exact], abs=2e-4)
+
+
+def test_an_even_extension_keeps_up_at_both_widths(tiny, tmp_path, reference, prompts):
+    batch, options = [*map(reference.encode, prompts[2:])], {"curve": DEAR_ROWS} | RETRACTING
+    with (
+        live_drafting(tmp_path, tiny, "mtp", *FEW_GRAPHS, *EVEN, graphs=True, **options) as server,
+        server.steps() as steps,
+    ):
+        replies, compared = compare_with_fresh_prefills(server, batch, longest=16)
+    assert {step["width"] for step in steps} == {4, 16}
+    for ids, reply in zip(batch, replies, strict=True):
+        assert reply["output_ids"] == reference.generate(tuple(ids), TOKENS)
+    for _, tokens, confidences in compared:
+        assert tokens[0] == tokens[1]
+        assert confidences[0] == pytest.approx(confidences[1], abs=2e-4)
 
 
 def test_an_update_reaches_the_model_that_it_is_for(served, tiny, reference, prompts):

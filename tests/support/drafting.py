@@ -33,9 +33,9 @@ class Compared(NamedTuple):
     confidences: list
 
 
-def compare_with_fresh_prefills(server, prompts):
+def compare_with_fresh_prefills(server, prompts, longest=17):
     """Serves the `prompts` through long copies, rejections, skipped passes and a cached second
-    turn. Returns the replies, and a sample of the blocks."""
+    turn. Some step must give `longest` tokens. Returns the replies, and a sample of the blocks."""
     texts = {f"turn-{at}": ids for at, ids in enumerate(prompts)}
     (server.folder / "skips").touch()
     with server.steps() as steps:
@@ -48,7 +48,7 @@ def compare_with_fresh_prefills(server, prompts):
     lengths = [
         len(reply["meta_info"]["spec_correct_drafts_histogram"]) for reply in replies.values()
     ]
-    assert max(lengths) > 16
+    assert max(lengths) >= longest
     texts = {rid: texts[rid] + reply["output_ids"] for rid, reply in (replies | later).items()}
 
     served = {

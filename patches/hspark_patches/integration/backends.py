@@ -21,7 +21,7 @@ from sglang.srt.arg_groups.overrides import (
     model_config_of,
     resolving_view,
 )
-from sglang.srt.configs.model_config import AttentionArch
+from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
 from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_platform
 
@@ -59,13 +59,17 @@ def choose_for_target(server_args: Any, adjust: Adjust) -> None:
 
 
 def choose_for_tiers(server_args: Any, model: Any) -> None:
-    """For a drafter that runs over the target's uneven rows. `model` is its ModelConfig. A backend
-    that was named for stock EAGLE may not take those, and then gives way."""
+    """For a drafter that runs over the target's rows. `model` is its ModelConfig. A backend that
+    was named for stock EAGLE may not take uneven ones, and then gives way."""
     cfg = resolving_view(server_args)
     attention = _of_model(server_args, model)._replace(
         page_size=cfg.page_size, kv_dtype=_draft_kv_dtype(cfg)
     )
     working = [b for b in choice.RAGGED_BACKENDS if not choice.ragged_obstacle(b, attention)]
+    # Only a single layer's extension can be even.
+    is_even = options_of(server_args).why_even and not cfg.enable_multi_layer_eagle
+    if (own := attention.own_backend) and is_even and not choice.even_obstacle(own, attention):
+        working = [own]
     named = cfg.speculative_draft_attention_backend
     backend = _best_for_drafter(working, named or attention_backends_of(server_args)[0])
     if named not in (None, backend):
@@ -123,9 +127,9 @@ class _Trial:
 
     def working(self, changes: Changes) -> list[str]:
         """Those that verify packed chains come first."""
-        named = filter(None, [getattr(self.cfg, self.field)])
-        tried = dict.fromkeys([*choice.EVEN_BACKENDS, *named])
         attention = _of_target(self._copy(changes))
+        named = filter(None, [attention.own_backend, getattr(self.cfg, self.field)])
+        tried = dict.fromkeys([*choice.EVEN_BACKENDS, *named])
         working = (each for each in tried if not self.obstacle(each, changes))
         return sorted(working, key=lambda each: bool(choice.ragged_obstacle(each, attention)))
 
@@ -158,8 +162,8 @@ class _Trial:
                 return LaunchError(self._cause([named or working[0]]), " and ".join(advice))
         if not named:  # SGLang may object to something else altogether, in its own words
             self._resolve(self._copy({}))
-        card = _of_launch(self.cfg).card
-        tried = [each for each in choice.EVEN_BACKENDS if choice.runs_on(each, card)]
+        card, own = _of_launch(self.cfg).card, _of_target(self.server_args).own_backend
+        tried = [own] if own else [b for b in choice.EVEN_BACKENDS if choice.runs_on(b, card)]
         unnamed = f", without {choice.verifying_flag(self.server_args)}" if named else ""
         return LaunchError(self._cause(tried), ANOTHER_ALGORITHM + unnamed)
 
@@ -244,7 +248,16 @@ def _of_model(server_args: Any, model: Any) -> Attention:
         and cfg.cuda_graph_config.decode.backend == "disabled",
         page_size=None,  # SGLang fits it to the target's backend
         width=min(options.max_chain + 1, EVEN_WIDTH) if options.why_even else options.max_chain + 1,
+        own_backend=_own_backend(model),
     )
+
+
+def _own_backend(model: Any) -> str | None:
+    config = model.hf_config
+    backends = {
+        "dsa": is_deepseek_dsa(config),
+    }
+    return next((backend for backend, is_own in backends.items() if is_own), None)
 
 
 def _chunk(model: Any) -> int | None:

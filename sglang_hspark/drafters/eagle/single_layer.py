@@ -2,7 +2,8 @@
 
 Its KV at a position comes from the target's hidden state there and the token that follows. So every
 step ends with one pass over the whole tier, the extension. At a request's last accepted row, that
-also drafts the first token of its next block.
+also drafts the first token of its next block. Under even verification the extension has the
+target's width, so any attention backend can run it.
 """
 
 import torch
@@ -31,7 +32,11 @@ class SingleLayerDrafter(SerialDrafter):
         self._first = self.before.new_zeros(len(verified.table))  # by request, as is the next
         self._confidence = torch.zeros_like(self._first, dtype=torch.float32)
         with self.drafting():
-            self.by_tier = [Pass(self.runners, self.width, self._tier_places, self._extend)]
+            self.by_width = {width: self._extension(width) for width in self.widths}
+            self.by_tier = [] if self.widths else [self._extension(self.width)]
+
+    def _extension(self, width: int) -> Pass:
+        return Pass(self.runners, width, self._tier_places, self._extend)
 
     def prefill_both(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
         for tokens in filter(None, self.onward(batch).values()):
@@ -48,7 +53,7 @@ class SingleLayerDrafter(SerialDrafter):
 
     def _tier_places(self, size: Size) -> Places:
         (n, tier), rows = size, self.verified.rows
-        layout = layout_of(self.verified.query_offsets, n, tier)
+        layout = None if self.widths else layout_of(self.verified.query_offsets, n, tier)
         return Places(
             self.pool_indices[:n], self.before[:n], rows.position[:tier], rows.slot[:tier], layout
         )
