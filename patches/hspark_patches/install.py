@@ -29,6 +29,7 @@ SCHEDULER = (
     *_patches("integration", "reserve self_check"),
     *_patches("integration", "disaggregation mixed_chunks"),
     *_patches("fixes", "checkpoints dead_ends partial_text resumption seeds sessions stops"),
+    "fixes.qsa_ring",
     "fixes.weight_updates",
 )
 # Of two hooks on one target, the later one runs first. A request must be checked for its types,

@@ -34,6 +34,7 @@ _CARDS = {
     "trtllm_mla": (SM100,),
     "triton": _CUDA,
     "dsa": (HOPPER, SM100, SM120),
+    "dsv4": (HOPPER, SM100, SM120),
     CPU_BACKEND: (CPU,),
 }
 _LATENT_CARDS = {"fa3": (HOPPER,), "fa4": (SM100, SM110), "trtllm_mla": (SM100,)}

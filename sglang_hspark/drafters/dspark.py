@@ -47,7 +47,8 @@ class DSparkDrafter(Drafter):
         if stock._verify_epilogue is not None:  # DSpark's acceptance, at the end of each graph
             stock.model_runner.capture_tail_hooks.remove(stock._verify_epilogue.capture_hook)
 
-        self.tapped_layers = stock.draft_model.num_context_features
+        model = stock.draft_model  # DeepSeek-V4's has its own name for the count
+        self.tapped_layers = getattr(model, "num_target_features", 0) or model.num_context_features
         self.shares_checkpoint = get_spec().speculative_draft_model_path == get_model().model_path
         self.model_worker, self.parallel_layout = stock.draft_worker, stock.draft_parallel_layout
         self._runner = stock.draft_model_runner

@@ -93,11 +93,15 @@ class Work:
     def capture(self, graphs: Any, sizes: Iterable[Size]) -> None:
         """Within a capture session of the backend `graphs`."""
         for size in sorted(sizes, reverse=True):
-            graphs.capture_one((self, size), self._prepare(size, in_graph=True))
+            run = self._prepare(size, in_graph=True)
+            graphs.capture_one((self, size), run, post_warmup_hook=self._after_warmup)
             self._replays[size] = partial(graphs.replay, (self, size), None)
 
     def _prepare(self, size: Size, in_graph: bool) -> Callable[[], None]:
         return partial(self._body, size)
+
+    def _after_warmup(self) -> None:
+        """Follows each of the runs before a capture."""
 
     def __call__(self, size: Size, requests: int = 0) -> None:
         """Where rows are packed, `requests` says how many of the batch are not padding."""
@@ -144,6 +148,11 @@ class Pass(Work):
         if in_graph:
             self._captured[size] = forwards
         return partial(self._body, size, *forwards)
+
+    def _after_warmup(self) -> None:
+        """A backend may keep the metadata that a run has built. The graph would never renew it."""
+        for backend in self.backends:
+            backend.on_after_cuda_graph_warmup()
 
     def __call__(self, size: Size, requests: int = 0) -> None:
         for forward in self._captured.get(size, ()):

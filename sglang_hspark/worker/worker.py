@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.layers.dp_attention import get_dp_tp_group
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
@@ -22,6 +23,7 @@ from sglang_hspark.stages.eager import EagerStages
 from sglang_hspark.stages.graphs import GraphStages
 from sglang_hspark.stages.interface import Buffers
 from sglang_hspark.target import memory
+from sglang_hspark.target.deepseek_v4 import DeepSeekV4Target
 from sglang_hspark.target.even import EvenTarget
 from sglang_hspark.target.interface import Target
 from sglang_hspark.target.packed import PackedTarget
@@ -49,8 +51,10 @@ class HybridSparkWorker(BaseSpecWorker):
             self.drafter: Drafter = module.load(launch)
         for runner in self.drafter.runners:
             runner.hspark_drafter = self.drafter  # for the patch `weight_updates`
+        config = target_worker.model_runner.model_config.hf_config
+        even = DeepSeekV4Target if is_deepseek_v4(config) else EvenTarget
         self.target: Target = (
-            EvenTarget(target_worker, self.options.widths, self.drafter.update)
+            even(target_worker, self.options.widths, self.drafter.update)
             if self.options.widths
             else PackedTarget(target_worker, self.options.max_chain + 1, self.drafter.update)
         )

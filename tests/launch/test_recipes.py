@@ -24,13 +24,13 @@ SERVED = {
     "MiMo-V2.6": ("dflash", "fa4", "fa4", (8,)),
     "Laguna-S-2.1": ("dflash", "fa3", "fa3", PACKED),
     "Muse Spark Open": ("dflash", "flashinfer", "fa4", PACKED),
+    "DeepSeek-V4-Pro": ("mtp", "dsv4", "dsv4", (4,)),
+    "DeepSeek-V4.1-Flash": ("dspark", "dsv4", None, (6,)),
+    "Qwen3.8-Flash-Next": ("mtp", "flashinfer", "flashinfer", (4,)),
 }
 REFUSED_THOUGH_STOCK_RESOLVES = {
-    "Qwen3.8-Flash-Next": "sparse attention",
     "GLM-5.3-Flash": "sparse attention",
     "GLM-5.3": "sparse attention",
-    "DeepSeek-V4-Pro": "DeepSeek-V4's attention",
-    "DeepSeek-V4.1-Flash": "DeepSeek-V4's attention",
 }
 NEED_A_NEWER_SGLANG = "Kimi-K3.1-Pro", "MiniMax-M3.1-Flash"
 

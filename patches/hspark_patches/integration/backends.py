@@ -21,7 +21,7 @@ from sglang.srt.arg_groups.overrides import (
     model_config_of,
     resolving_view,
 )
-from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
+from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
 from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_platform
 
@@ -256,6 +256,7 @@ def _own_backend(model: Any) -> str | None:
     config = model.hf_config
     backends = {
         "dsa": is_deepseek_dsa(config),
+        "dsv4": is_deepseek_v4(config),
     }
     return next((backend for backend, is_own in backends.items() if is_own), None)
 

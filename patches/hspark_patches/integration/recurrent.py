@@ -10,6 +10,7 @@ from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, hybrid_kda_config
+from sglang.srt.configs.model_config import is_qwen4_exp
 from sglang.srt.runtime_context import get_spec
 
 from sglang_hspark.hooks import Hook
@@ -18,6 +19,8 @@ from sglang_hspark.options import ALGORITHM
 
 def _can_replay(server_args: Any) -> bool:
     model = model_config_of(server_args)
+    if is_qwen4_exp(model.hf_config):  # the replay's commit leaves out its n-gram state
+        return False
     return bool(hybrid_gdn_config(model) or hybrid_kda_config(model))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
 from sglang.srt.configs.hybrid_arch import hybrid_kda_config, mambaish_config
 
+from hspark_patches.integration import compressed
 from hspark_patches.integration.recurrent import replays
 from hspark_patches.integration.scattered import scattered_width, scattering_flag
 from sglang_hspark.kinds import NONE
@@ -18,6 +19,7 @@ COPIED_STATES, ONE_WIDTH = 3, 8
 def why_even(server_args: Any) -> str | None:
     """What rules out packed chains on any attention backend."""
     reasons = {
+        "the model compresses its keys": compressed.compresses(model_config_of(server_args)),
         "the model has recurrent layers": _is_recurrent(server_args),
         "LoRA takes one width": _has_lora(server_args),
         "its rows are dealt out among the ranks": scattering_flag(server_args),
@@ -34,6 +36,8 @@ def widths_for(server_args: Any, gamma: int) -> tuple[int, ...]:
     if scattering_flag(server_args):
         return (scattered_width(server_args, gamma),)
     rows, model = options.max_chain + 1, model_config_of(server_args)
+    if compressed.compresses(model):
+        return (compressed.width_for(model, gamma),)
     if _is_recurrent(server_args) and not replays(server_args):
         # Some kernels lay the states of a narrower pass out otherwise than the commit reads them.
         return (max(gamma + 1, min(rows, COPIED_STATES + (options.drafter == NONE))),)

@@ -23,13 +23,28 @@ def find(server_args: Any) -> str:
         return NONE
     if cfg.speculative_draft_model_path is None:
         # A model may have both. DSpark takes no number of steps, so such a flag asks for MTP.
+        asks_for_mtp = (cfg.speculative_num_steps or 1) > 1
+        if speculative_hook._target_checkpoint_bundles_dspark_draft(server_args):
+            return "mtp" if asks_for_mtp else _pick_bundled(server_args)
         has_head = carries_mtp_head(server_args)
-        if not (has_head and (cfg.speculative_num_steps or 1) > 1):
+        if not (has_head and asks_for_mtp):
             pick_dspark(server_args, hybrid=True)
         if cfg.speculative_draft_model_path is None:
             return "mtp" if has_head else NONE
     load_as_stored(server_args)
     return kind_of(server_args)
+
+
+def _pick_bundled(server_args: Any) -> str:
+    """The DSpark drafter whose weights lie among the model's own."""
+    cfg = resolving_view(server_args)
+    declare_resolution(
+        server_args,
+        ALGORITHM,
+        speculative_draft_model_path=cfg.model_path,
+        speculative_draft_model_revision=cfg.revision,
+    )
+    return "dspark"
 
 
 def pick_dspark(server_args: Any, hybrid: bool) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
+from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.speculative.dspark_components.dspark_config import parse_dspark_draft_config
 
 from hspark_patches.integration import backends
@@ -32,7 +33,8 @@ def resolve(server_args: Any, handle: Callable[[Any], None]) -> int:
             raise LaunchError(f"the drafter {drafter} has no {name}", ANOTHER)
     check_mask_token(drafter, target, dspark.mask_token_id)
 
-    backends.choose_for_blocks(server_args, text)
+    if not is_deepseek_v4(config.hf_config):  # SGLang gives that one its own backend
+        backends.choose_for_blocks(server_args, text)
     handle(server_args)
     gamma = resolving_view(server_args).speculative_num_draft_tokens - 1
     declare_resolution(server_args, ALGORITHM, speculative_dspark_block_size=gamma)

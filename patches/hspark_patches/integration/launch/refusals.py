@@ -56,22 +56,21 @@ def check_model(model: Any) -> None:
         mamba2_config,
         mambaish_config,
     )
-    from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4, is_minimax_sparse
+    from sglang.srt.configs.model_config import is_deepseek_dsa, is_minimax_sparse, is_qwen4_exp
     from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
     config = model.hf_config
     known_state = hybrid_gdn_config(model) or hybrid_kda_config(model) or mamba2_config(model)
     traits = {
         "this kind of recurrent layer": mambaish_config(model) and not known_state,
-        "DeepSeek-V4's attention": is_deepseek_v4(config),
         "sparse attention": is_deepseek_dsa(config)
         or is_minimax_sparse(config)
-        or is_qwen_qsa(config)
+        or (is_qwen_qsa(config) and not is_qwen4_exp(config))
         or getattr(config, "has_minicpm_sparse_attention", False),
         "Dots 3's attention": isinstance(model.hf_text_config, Dots3Config),
         "dual-chunk attention": getattr(config, "dual_chunk_attention_config", None),
         "a sliding window that keeps the prompt": "UnlimitedOCRForCausalLM" in config.architectures,
-        "n-gram embeddings": model.use_ngram_embedding or model.use_engram,
+        "n-gram embeddings": model.use_ngram_embedding,
         "an encoder": model.is_encoder_decoder,
         "no text generation": not model.is_generation,
     }

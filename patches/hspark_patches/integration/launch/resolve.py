@@ -12,7 +12,7 @@ from typing import Any
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 
 from hspark_patches.install import HTTP, install
-from hspark_patches.integration import backends, drafters, recurrent, verification
+from hspark_patches.integration import backends, compressed, drafters, recurrent, verification
 from hspark_patches.integration.drafters import checkpoint
 from hspark_patches.integration.launch import refusals
 from hspark_patches.integration.launch.flags import command_line_flags
@@ -94,6 +94,7 @@ def _resolve_model(original: Callable[[Any], None], server_args: Any) -> None:
     """The first step at which SGLang would pick an attention backend."""
     if asks_for_hybrid(server_args):
         refusals.check_model(model_config_of(server_args))
+        compressed.resolve(server_args)
         recurrent.ask_for_replay(server_args)
         why_even = verification.why_even(server_args)
         server_args._hspark_options = options_of(server_args)._replace(why_even=why_even)
