@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.state_capturer.indexer_topk import get_global_indexer_capturer
 from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 
@@ -28,7 +29,10 @@ def bytes_per_row(config: Any, dtype: torch.dtype, tapped_layers: int) -> int:
     inner = getattr(config.hf_text_config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * config.hidden_size
     activations = 3 * inner + (tapped_layers + 4) * config.hidden_size
-    return config.vocab_size * dtype.itemsize + activations * config.dtype.itemsize
+    # Under DSA a row spans the context three times: in the indexer's scores, and in the slot tables
+    # of the target and of its MTP head.
+    spanning = 3 * 4 * config.context_len * is_deepseek_dsa(config.hf_config)
+    return config.vocab_size * dtype.itemsize + activations * config.dtype.itemsize + spanning
 
 
 def shared_logits_rows(shape: Shape, dtype: torch.dtype) -> int:

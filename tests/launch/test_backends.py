@@ -48,7 +48,7 @@ MODELS = {
     "chunks": ("Llama4ForConditionalGeneration", "llama4", {"text_config": SIZES}),
     "latent": ("DeepseekV3ForCausalLM", "deepseek_v3", LATENT),
     "odd heads": ("LlamaForCausalLM", "llama", {"head_dim": 96}),
-    "sparse": ("DeepseekV32ForCausalLM", "deepseek_v3", LATENT | SPARSE),
+    "sparse": ("MistralLarge3ForCausalLM", "deepseek_v3", LATENT | SPARSE),
     "MiniMax": ("MiniMaxM3SparseForCausalLM", "llama", {}),
     "dual chunks": (
         "Qwen2ForCausalLM",

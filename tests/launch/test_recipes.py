@@ -21,14 +21,14 @@ SERVED = {
     "Qwen3.5-397B": ("mtp", "flashinfer", "flashinfer", (4, 16)),
     "Kimi-K3": ("dspark", "fa3", "flashinfer", (8,)),
     "Nemotron 3.5 Super": ("mtp", "flashinfer", "flashinfer", (4,)),
+    "GLM-5.3-Flash": ("mtp", "dsa", "dsa", (6, 16)),
+    "GLM-5.3": ("mtp", "dsa", "dsa", (6, 16)),
     "MiMo-V2.6": ("dflash", "fa4", "fa4", (8,)),
     "Laguna-S-2.1": ("dflash", "fa3", "fa3", PACKED),
     "Muse Spark Open": ("dflash", "flashinfer", "fa4", PACKED),
 }
 REFUSED_THOUGH_STOCK_RESOLVES = {
     "Qwen3.8-Flash-Next": "sparse attention",
-    "GLM-5.3-Flash": "sparse attention",
-    "GLM-5.3": "sparse attention",
     "DeepSeek-V4-Pro": "DeepSeek-V4's attention",
     "DeepSeek-V4.1-Flash": "DeepSeek-V4's attention",
 }

@@ -82,7 +82,7 @@ GLM = config("GlmMoeDsaForCausalLM", "glm_moe_dsa", **LATENT | SPARSE | NEXTN)
 GLM_FLASH = config(
     "Glm5NextForConditionalGeneration",
     "glm5_next",
-    text_config=LATENT | SPARSE | NEXTN | {"qk_rope_head_dim": 0, "mhc": True},
+    text_config=LATENT | SPARSE | NEXTN | {"qk_rope_head_dim": 0, "mhc": True, "index_kpool": 4},
 )
 
 NEMOTRON = config(

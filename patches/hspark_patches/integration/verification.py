@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
 from sglang.srt.configs.hybrid_arch import hybrid_kda_config, mambaish_config
 
+from hspark_patches.integration import dsa
 from hspark_patches.integration.recurrent import replays
 from hspark_patches.integration.scattered import scattered_width, scattering_flag
 from sglang_hspark.kinds import NONE
@@ -13,6 +14,7 @@ from sglang_hspark.policy.tiers import even_widths
 
 # Rows a request, unless the drafter's block needs more: where each has a state, and under LoRA.
 COPIED_STATES, ONE_WIDTH = 3, 8
+USUAL_WIDTH = 4  # stock's default for DeepSeek's MTP
 
 
 def why_even(server_args: Any) -> str | None:
@@ -37,6 +39,8 @@ def widths_for(server_args: Any, gamma: int) -> tuple[int, ...]:
     if _is_recurrent(server_args) and not replays(server_args):
         # Some kernels lay the states of a narrower pass out otherwise than the commit reads them.
         return (max(gamma + 1, min(rows, COPIED_STATES + (options.drafter == NONE))),)
+    if dsa.takes_one_width(server_args):
+        return (max(gamma + 1, min(rows, USUAL_WIDTH)),)
     if hybrid_kda_config(model) and server_args.enable_linear_replayssm_spec:
         # Every cached state has a record, so a longer one than the user's would cost requests.
         rows = min(rows, cfg.linear_replayssm_cache_len // 2)

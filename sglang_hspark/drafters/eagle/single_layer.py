@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sglang_hspark.attention.layout import layout_of
 from sglang_hspark.drafters.eagle.serial import SerialDrafter
+from sglang_hspark.drafters.eagle.shared_indices import SharedIndices, shares_indices
 from sglang_hspark.drafters.interface import Launch, Publish, Verified
 from sglang_hspark.drafters.passes import Forward, Pass, Places, Size
 
@@ -31,6 +32,11 @@ class SingleLayerDrafter(SerialDrafter):
         super().attach(verified)
         self._first = self.before.new_zeros(len(verified.table))  # by request, as is the next
         self._confidence = torch.zeros_like(self._first, dtype=torch.float32)
+        self._shared: SharedIndices | None = None
+        if shares_indices(own := self.own):
+            self._shared = SharedIndices(
+                verified.table, own.dsa_index_topk, own.dsa_seed_topk_width
+            )
         with self.drafting():
             self.by_width = {width: self._extension(width) for width in self.widths}
             self.by_tier = [] if self.widths else [self._extension(self.width)]
@@ -45,6 +51,8 @@ class SingleLayerDrafter(SerialDrafter):
         drafted = result.next_draft_input
         first = self.in_target_ids(drafted.topk_index[:, 0])
         self._keep(batch.req_pool_indices, drafted.hidden_states, first, drafted.topk_p[:, 0])
+        if self._shared:
+            self._shared.by_request[batch.req_pool_indices] = drafted.dsa_topk_indices
         return result
 
     def _keep(self, pool_indices: Tensor, state: Tensor, token: Tensor, confidence: Tensor) -> None:
@@ -61,9 +69,17 @@ class SingleLayerDrafter(SerialDrafter):
     def _extend(self, size: Size, forward: Forward) -> None:
         n, tier = size
         last = self.last_accepted(n).clamp_(max=tier - 1)
+        chosen = self._shared.capture(forward.batch, last) if self._shared else None
         output = forward(self.verified.target_tokens[:tier], self.verified_hidden[:tier], last)
         drafted = self.likeliest(output.next_token_logits)
         self._keep(self.pool_indices[:n], output.hidden_states[last], *drafted)
+        if self._shared:
+            self._shared.by_request[self.pool_indices[:n]] = chosen
+
+    def _draft_token(self, size: Size, forward: Forward) -> None:
+        if self._shared:
+            self._shared.lend(forward.batch)
+        super()._draft_token(size, forward)
 
     def begin(self, batch: int) -> None:
         pool_indices = self.pool_indices[:batch]

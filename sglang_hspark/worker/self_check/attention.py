@@ -34,7 +34,9 @@ class AttentionCheck:
         self._run, self._chains, self._slots = run, chains, slots
         self.usual = run(chains)
 
-    def run(self, layers_by_span: dict[Span, list[int]]) -> None:
+    def run(self, layers_by_span: dict[Span, list[int]], top_k: int | None = None) -> None:
+        """Sparse attention sees only the `top_k` tokens of its choice."""
+        longest = max(context + len(tokens) for context, tokens in self._chains)
         for request in range(len(self._chains)):
             self._check_other_slots(request)
         swapped = self._run(_with_ends_swapped(self._chains))
@@ -42,6 +44,8 @@ class AttentionCheck:
         self._expect_same(swapped, swapped.taps, every_row, "later tokens, or another request's")
         for span, layers in layers_by_span.items():
             self._check_past_span(span, layers[:TAPPED])
+            if top_k and longest > top_k:
+                continue
             self._check_seen(span, layers, [span.first_seen(own.context) for own in self._chains])
             self._check_seen(span, layers, [own.context - 1 for own in self._chains])
 

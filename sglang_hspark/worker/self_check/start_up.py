@@ -105,6 +105,7 @@ class SelfCheck:
         slots = BorrowedSlots(decoder.target.runner, [request.slots for request in requests])
         trials, vocab = Trials(decoder, self._taps, slots), decoder.policy.shape.vocab
         narrow, wide = (partial(trials.run, tier=tier, drafts=True) for tier in self._tiers)
+        top_k = getattr(decoder.target.runner.model_config.hf_text_config, "index_topk", None)
 
         def text(count: int) -> list[int]:
             return seeded.choices(range(min(vocab, COMMON_TOKENS)), k=count)
@@ -126,7 +127,7 @@ class SelfCheck:
                 if right < own.accepts:
                     chain.tokens[right + 1] = target_tokens[right]
         check = AttentionCheck(narrow, chains, slots)
-        check.run(layers)
+        check.run(layers, top_k)
         first = check.usual
 
         # The next step, past the rejected drafts' KV, with the longest chain that may be.
@@ -139,7 +140,7 @@ class SelfCheck:
                 requests, first.accept_lengths, first.target_tokens, strict=True
             )
         ]
-        AttentionCheck(wide, chains, slots).run(layers)
+        AttentionCheck(wide, chains, slots).run(layers, top_k)
         slots.give_back(layer for own in layers.values() for layer in own)
         decoder.policy.reset()
 

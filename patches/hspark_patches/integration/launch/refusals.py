@@ -7,6 +7,7 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.environ import envs
 
 from hspark_kernels.lookup import LONGEST_HISTORY
+from hspark_patches.integration import dsa
 from sglang_hspark.attention.choice import ANOTHER_ALGORITHM
 from sglang_hspark.errors import LaunchError
 
@@ -56,7 +57,7 @@ def check_model(model: Any) -> None:
         mamba2_config,
         mambaish_config,
     )
-    from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4, is_minimax_sparse
+    from sglang.srt.configs.model_config import is_deepseek_v4, is_minimax_sparse
     from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
     config = model.hf_config
@@ -64,7 +65,7 @@ def check_model(model: Any) -> None:
     traits = {
         "this kind of recurrent layer": mambaish_config(model) and not known_state,
         "DeepSeek-V4's attention": is_deepseek_v4(config),
-        "sparse attention": is_deepseek_dsa(config)
+        "sparse attention": dsa.is_unknown(config)
         or is_minimax_sparse(config)
         or is_qwen_qsa(config)
         or getattr(config, "has_minicpm_sparse_attention", False),
@@ -86,6 +87,7 @@ def check_model(model: Any) -> None:
 
 
 def check_resolved(server_args: Any) -> None:
+    dsa.check_flags(server_args)
     cfg = resolving_view(server_args)
     if (graphs := cfg.cuda_graph_config.decode.backend) not in ("full", "disabled"):
         raise LaunchError(
