@@ -21,16 +21,14 @@ SERVED = {
     "Qwen3.5-397B": ("mtp", "flashinfer", "flashinfer", (4, 16)),
     "Kimi-K3": ("dspark", "fa3", "flashinfer", (8,)),
     "Nemotron 3.5 Super": ("mtp", "flashinfer", "flashinfer", (4,)),
+    "GLM-5.3-Flash": ("mtp", "dsa", "dsa", (6, 16)),
+    "GLM-5.3": ("mtp", "dsa", "dsa", (6, 16)),
     "MiMo-V2.6": ("dflash", "fa4", "fa4", (8,)),
     "Laguna-S-2.1": ("dflash", "fa3", "fa3", PACKED),
     "Muse Spark Open": ("dflash", "flashinfer", "fa4", PACKED),
     "DeepSeek-V4-Pro": ("mtp", "dsv4", "dsv4", (4,)),
     "DeepSeek-V4.1-Flash": ("dspark", "dsv4", None, (6,)),
     "Qwen3.8-Flash-Next": ("mtp", "flashinfer", "flashinfer", (4,)),
-}
-REFUSED_THOUGH_STOCK_RESOLVES = {
-    "GLM-5.3-Flash": "sparse attention",
-    "GLM-5.3": "sparse attention",
 }
 NEED_A_NEWER_SGLANG = "Kimi-K3.1-Pro", "MiniMax-M3.1-Flash"
 
@@ -52,7 +50,7 @@ def launch(tmp_path_factory):
 
 
 def test_every_recipe_is_accounted_for():
-    listed = [*SERVED, *REFUSED_THOUGH_STOCK_RESOLVES, *NEED_A_NEWER_SGLANG]
+    listed = [*SERVED, *NEED_A_NEWER_SGLANG]
     assert sorted(listed) == sorted(RECIPES)
 
 
@@ -68,14 +66,6 @@ def test_a_recipe_resolves_with_its_own_drafter(launch, name):
     assert cfg.speculative_num_draft_tokens == max(options.widths, default=256)
     for field in ("max_running_requests", "disable_overlap_schedule", "disable_radix_cache"):
         assert getattr(cfg, field) == getattr(stock, field), field
-
-
-@pytest.mark.parametrize(("name", "trait"), REFUSED_THOUGH_STOCK_RESOLVES.items())
-def test_a_recipe_that_we_do_not_serve_is_refused_by_its_trait(launch, name, trait):
-    recipe = RECIPES[name]
-    stock = resolving_view(launch(recipe, recipe.algorithm))
-    assert stock.speculative_algorithm == recipe.algorithm.replace("NEXTN", "EAGLE")
-    assert f"a model with {trait} is not supported" in refusal(launch, recipe)
 
 
 def test_sglang_has_no_model_for_the_newer_kimi():
