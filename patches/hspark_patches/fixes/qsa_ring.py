@@ -1,8 +1,8 @@
 """Keeps draft tokens out of the index keys of earlier tokens, under Qwen's sparse attention (QSA).
 
-A group of tokens gets one index key, the mean of theirs, which wait in a ring of one group. A verify
-pass stores all its rows first, so those past a group's end replace its first members. Past the
-indexer's budget, the drafts then change the output. We give each request a ring of two groups,
+A group of tokens gets one index key, the mean of theirs, which wait in a ring of one group. A
+verify pass stores all its rows first, so those past a group's end replace its first members. Past
+the indexer's budget, the drafts then change the output. We give each request a ring of two groups,
 which holds a pass of up to one group's rows. This goes when SGLang's ring is as long.
 """
 
@@ -25,7 +25,9 @@ def _shift(slots: Tensor, positions: Tensor, group: int) -> Tensor:
     return (slots // group + positions // group % 2) * group
 
 
-def _move_rows(slots: Tensor, *, logical_positions: Tensor, compress_ratio: int, **_: Any) -> Tensor:
+def _move_rows(
+    slots: Tensor, *, logical_positions: Tensor, compress_ratio: int, **_: Any
+) -> Tensor:
     return slots + _shift(slots, logical_positions, compress_ratio)
 
 

@@ -24,7 +24,8 @@ LEAST_WIDTH = 3  # a Shape's chain has 2 tokens
 FLAGS = (
     "enable_encoder_swa_bounded_replay",  # the drafter's KV lies by request, and we write by slot
     "enable_linear_replayssm_spec",  # its commit leaves out Qwen's n-gram state
-    # These change the pass or the state, in ways that nobody has checked beside our step.
+    "enable_streaming_session",  # a turn may end inside a group that later rows have overwritten
+    # These change the pass or the state, and have not been followed through our step.
     "enable_linear_replayssm",
     "enable_lora",
     "enable_mixed_chunk",

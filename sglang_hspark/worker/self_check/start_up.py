@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
 from sglang.srt.runtime_context import get_exec
 
@@ -57,6 +58,10 @@ class SelfCheck:
             check_kernels(shape, decoder.target.logits_dtype, device, backends)
         if get_exec().graph.enable_torch_compile:  # a tap would have it compile during a capture
             logger.warning("HYBRID_SPARK: under torch.compile there is no self-check of the step")
+            return
+        if is_deepseek_v4(decoder.target.runner.model_config.hf_config):
+            # It passes the layers that we tap by, and its pool has no values to poison.
+            logger.warning("HYBRID_SPARK: for DeepSeek-V4 there is no self-check of the step")
             return
         requests = decoder.target.runner.max_running_requests
         if widths := shape.widths:
