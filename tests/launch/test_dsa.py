@@ -73,3 +73,9 @@ def test_it_serves_without_its_head(launch, model, drafter, card, widths):
 )
 def test_what_it_cannot_take_is_refused(launch, flags, card, words):
     assert words in refusal(launch, *flags.split(), card=card, drafter="none")
+
+
+def test_streaming_sessions_are_refused_only_where_index_keys_are_pooled(launch):
+    flag = "--enable-streaming-session"
+    assert resolving_view(launch(flag)).enable_streaming_session
+    assert f"{flag} is not supported" in refusal(launch, flag, model="GLM Flash")

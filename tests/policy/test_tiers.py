@@ -16,6 +16,8 @@ from sglang_hspark.target import memory
 QWEN3_4B = SimpleNamespace(
     vocab_size=151936,
     hidden_size=2560,
+    context_len=40960,
+    hf_config=SimpleNamespace(architectures=["Qwen3ForCausalLM"]),
     dtype=torch.bfloat16,
     hf_text_config=SimpleNamespace(intermediate_size=9728),
 )

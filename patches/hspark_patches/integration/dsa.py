@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
-from sglang.srt.configs.model_config import is_deepseek_dsa
+from sglang.srt.configs.model_config import get_dsa_index_kpool, is_deepseek_dsa
 from sglang.srt.runtime_context import get_platform
 
 from hspark_patches.integration.scattered import scattering_flag
@@ -30,13 +30,22 @@ def takes_one_width(server_args: Any) -> bool:
 
 
 def check_flags(server_args: Any) -> None:
-    """Stock allows these. Under the first it hands the indexer's state to the decode server, and
-    under the others it pads the backend's lengths."""
-    is_split = resolving_view(server_args).disaggregation_mode != "null"
-    flag = "--disaggregation-mode" if is_split else scattering_flag(server_args)
-    if flag and _has_dsa(server_args):
+    """Stock allows each of these."""
+    if not _has_dsa(server_args):
+        return
+    cfg, config = resolving_view(server_args), model_config_of(server_args).hf_config
+    flags = {
+        # Stock hands the indexer's choices to the decode server.
+        "--disaggregation-mode": cfg.disaggregation_mode != "null",
+        # A turn may end inside a pool of index keys, whose inputs later rows have overwritten.
+        "--enable-streaming-session": cfg.enable_streaming_session
+        and get_dsa_index_kpool(config) > 1,
+    }
+    # Where rows are dealt out, the backend pads its lengths by counts that the scheduler makes.
+    if flag := next(filter(flags.get, flags), scattering_flag(server_args)):
         raise LaunchError(
-            f"{flag} is not supported with sparse attention", f"drop it, or {ANOTHER_ALGORITHM}"
+            f"{flag} is not supported with this model's sparse attention",
+            f"drop it, or {ANOTHER_ALGORITHM}",
         )
 
 
