@@ -10,7 +10,6 @@ from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of,
 from sglang.srt.configs.model_config import is_deepseek_v4, is_qwen4_exp
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.qsa.config import parse_qsa_profile
-from sglang.srt.mem_cache import deepseek_v4_memory_pool
 from sglang.srt.runtime_context import get_platform
 
 from hspark_patches.integration.drafters.recognition import draft_config
@@ -84,8 +83,14 @@ def width_for(model: Any, gamma: int) -> int:
 
 
 def _most_rows(model: Any, width: int) -> int:
+    # Every launch imports this module, and that one imports kernels.
+    from sglang.srt.mem_cache.deepseek_v4_memory_pool import (
+        get_compress_state_ring_size,
+        get_compress_state_write_pad,
+    )
+
     if qsa := parse_qsa_profile(model.hf_config):
         return qsa.compress_ratio
-    pool, ratios = deepseek_v4_memory_pool, {4, 128} & {*getattr(model, "compress_ratios", ())}
-    rings = {ratio: pool.get_compress_state_ring_size(ratio, width) for ratio in ratios}
-    return min((pool.get_compress_state_write_pad(*ring) for ring in rings.items()), default=width)
+    ratios = {4, 128} & {*getattr(model, "compress_ratios", ())}
+    rings = {ratio: get_compress_state_ring_size(ratio, width) for ratio in ratios}
+    return min((get_compress_state_write_pad(*ring) for ring in rings.items()), default=width)

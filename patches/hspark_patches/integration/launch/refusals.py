@@ -57,7 +57,7 @@ def check_model(model: Any) -> None:
         mamba2_config,
         mambaish_config,
     )
-    from sglang.srt.configs.model_config import is_minimax_sparse, is_qwen4_exp
+    from sglang.srt.configs.model_config import is_deepseek_v4, is_minimax_sparse, is_qwen4_exp
     from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
     config = model.hf_config
@@ -71,7 +71,8 @@ def check_model(model: Any) -> None:
         "Dots 3's attention": isinstance(model.hf_text_config, Dots3Config),
         "dual-chunk attention": getattr(config, "dual_chunk_attention_config", None),
         "a sliding window that keeps the prompt": "UnlimitedOCRForCausalLM" in config.architectures,
-        "n-gram embeddings": model.use_ngram_embedding,
+        "n-gram embeddings": model.use_ngram_embedding
+        or (model.use_engram and not is_deepseek_v4(config)),
         "an encoder": model.is_encoder_decoder,
         "no text generation": not model.is_generation,
     }
