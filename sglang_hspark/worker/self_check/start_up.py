@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
 from sglang.srt.runtime_context import get_exec
 
@@ -58,6 +59,10 @@ class SelfCheck:
         if get_exec().graph.enable_torch_compile:  # a tap would have it compile during a capture
             logger.warning("HYBRID_SPARK: under torch.compile there is no self-check of the step")
             return
+        if is_deepseek_v4(decoder.target.runner.model_config.hf_config):
+            # It passes the layers that we tap by, and its pool has no values to poison.
+            logger.warning("HYBRID_SPARK: for DeepSeek-V4 there is no self-check of the step")
+            return
         requests = decoder.target.runner.max_running_requests
         if widths := shape.widths:
             self._rows = even_rows_within(requests, widths, shape.row_cap)
@@ -105,6 +110,7 @@ class SelfCheck:
         slots = BorrowedSlots(decoder.target.runner, [request.slots for request in requests])
         trials, vocab = Trials(decoder, self._taps, slots), decoder.policy.shape.vocab
         narrow, wide = (partial(trials.run, tier=tier, drafts=True) for tier in self._tiers)
+        top_k = getattr(decoder.target.runner.model_config.hf_text_config, "index_topk", None)
 
         def text(count: int) -> list[int]:
             return seeded.choices(range(min(vocab, COMMON_TOKENS)), k=count)
@@ -126,7 +132,7 @@ class SelfCheck:
                 if right < own.accepts:
                     chain.tokens[right + 1] = target_tokens[right]
         check = AttentionCheck(narrow, chains, slots)
-        check.run(layers)
+        check.run(layers, top_k)
         first = check.usual
 
         # The next step, past the rejected drafts' KV, with the longest chain that may be.
@@ -139,7 +145,7 @@ class SelfCheck:
                 requests, first.accept_lengths, first.target_tokens, strict=True
             )
         ]
-        AttentionCheck(wide, chains, slots).run(layers)
+        AttentionCheck(wide, chains, slots).run(layers, top_k)
         slots.give_back(layer for own in layers.values() for layer in own)
         decoder.policy.reset()
 
