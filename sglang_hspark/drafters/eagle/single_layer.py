@@ -73,7 +73,7 @@ class SingleLayerDrafter(SerialDrafter):
         output = forward(self.verified.target_tokens[:tier], self.verified_hidden[:tier], last)
         drafted = self.likeliest(output.next_token_logits)
         self._keep(self.pool_indices[:n], output.hidden_states[last], *drafted)
-        if self._shared:
+        if self._shared and chosen is not None:
             self._shared.by_request[self.pool_indices[:n]] = chosen
 
     def _draft_token(self, size: Size, forward: Forward) -> None:
