@@ -33,11 +33,6 @@ def _attention(runner: Any) -> Any:
     return CpuAttention(runner)
 
 
-def has_bfloat16() -> bool:
-    """Where a processor only emulates it, that is several times slower than float32."""
-    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
-
-
 def _defaults(server_args: Any) -> None:
     cfg = resolving_view(server_args)
     if cfg.device not in (None, "cpu"):
@@ -46,7 +41,6 @@ def _defaults(server_args: Any) -> None:
         server_args,
         CPU_BACKEND,
         device="cpu",
-        dtype="float32" if cfg.dtype == "auto" and not has_bfloat16() else cfg.dtype,
         attention_backend=cfg.attention_backend or CPU_BACKEND,
         cuda_graph_backend_prefill="disabled",
         cuda_graph_backend_decode=cfg.cuda_graph_backend_decode if RECORDS_GRAPHS else "disabled",

@@ -16,13 +16,11 @@ from sglang.srt.layers.quantization.unquant import (
 )
 from torch import Tensor
 
-from hspark_patches.cpu.launch import has_bfloat16
-
 TYPICAL_ROWS = 16
 # oneDNN keeps a kernel for each shape and row count. Chains and prompts have so many row counts
 # that its own limit of 1,024 lets a server grow for thousands of requests.
 KERNELS_KEPT = 256
-NATIVE_BFLOAT16 = has_bfloat16()
+NATIVE_BFLOAT16 = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
