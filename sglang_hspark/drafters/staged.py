@@ -86,7 +86,7 @@ class StagedDrafter(Drafter):
             runner.init_decode_cuda_graph = lambda: None
         if not target_graphs:
             return
-        self.graph_batch_sizes = batch_sizes(len(self.verified.table) - 1)
+        self.graph_batch_sizes = batch_sizes(self.target.req_to_token_pool.size)
         graphs, self._tiers = resolve_decode_backend(target_graphs), target_graphs.tiers
         with self.drafting(), model_capture_mode(), capturing(graphs, target_graphs.stream):
             for work in self.by_tier:

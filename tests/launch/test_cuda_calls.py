@@ -41,6 +41,21 @@ def test_a_hook_takes_what_its_target_does():
         inspect.signature(hook).bind(None, *required, **dict.fromkeys([*stock][len(required) :], 0))
 
 
+@pytest.mark.parametrize(
+    ("head", "pieces"), [(None, [1024, 476]), (SimpleNamespace(apply_lora=None), [1500])]
+)
+def test_a_head_with_an_adapter_is_given_all_the_rows_at_once(head, pieces):
+    hidden, seen = torch.rand(1500, 2), []
+    metadata = SimpleNamespace(
+        forward_mode=ForwardMode.TARGET_VERIFY, next_token_logits_buffer=torch.zeros_like(hidden)
+    )
+    run = import_module("hspark_patches.integration.logits")._some_rows_at_a_time
+    logits = run(
+        lambda _, rows, *rest: seen.append(len(rows)) or rows, None, hidden, head, metadata
+    )
+    assert (seen, logits.equal(hidden)) == (pieces, True)
+
+
 @pytest.fixture
 def build(monkeypatch):
     stock = create_autospec(flashinfer.BatchPrefillWithPagedKVCacheWrapper)

@@ -47,6 +47,7 @@ def test_a_step_is_charged_for_its_own_passes_and_has_only_their_tokens():
         assert step.ms == pytest.approx(undrafted + passes, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skill", [0.2, 0.5, 0.8])
 def test_it_is_about_as_fast_as_the_best_fixed_depth(skill):
     def fixed(passes):

@@ -27,7 +27,8 @@ def _some_rows_at_a_time(
     **kwargs: Any,
 ) -> Tensor:
     buffer = metadata.next_token_logits_buffer
-    if buffer is None or not metadata.forward_mode.is_target_verify():
+    is_adapted = hasattr(head, "apply_lora")  # LoRA's kernels index the whole batch's rows
+    if buffer is None or is_adapted or not metadata.forward_mode.is_target_verify():
         return original(processor, hidden, head, metadata, *args, **kwargs)
     part = copy(metadata)
     for rows, out in zip(hidden.split(HEAD_ROWS), buffer.split(HEAD_ROWS), strict=True):
