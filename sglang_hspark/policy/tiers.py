@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sglang_hspark.policy.config import PolicyConfig
 
 MOST_ROWS = 8192
+LEAST_WIDTH = 3  # of a server's widest step, as a Shape's chain has 2 tokens or more
 EVEN_WIDTH = 16  # the most rows that even verification gives a request, unless its block needs more
 MOST_EVEN_ROWS = 1024  # in a step of that width. A backend's buffers grow with rows x context
 GRAPH_TIER_ROWS = 8  # between the smallest tiers, where each has a graph
@@ -41,7 +42,7 @@ def tier_of(rows: int, row_cap: int, step: int) -> int:
 def even_widths(gamma: int, chain: int, config: PolicyConfig) -> tuple[int, ...]:
     """The rows a request that even verification may take: a block's, and a wider one for copies."""
     copied = min(chain + 1, EVEN_WIDTH) if config.lookup else 0
-    return tuple(sorted({gamma + 1, max(copied, gamma + 1, 3)}))  # a Shape's chain has 2 tokens
+    return tuple(sorted({gamma + 1, max(copied, gamma + 1, LEAST_WIDTH)}))
 
 
 def widths_within(widths: Sequence[int], batch: int, rows: int) -> Sequence[int]:

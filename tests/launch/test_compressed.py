@@ -1,7 +1,5 @@
 """DeepSeek-V4 and Qwen3.8-Flash-Next: their launch, and the state that they keep between steps."""
 
-import json
-import os
 import random
 from types import SimpleNamespace
 
@@ -22,8 +20,7 @@ from hspark_patches.install import install
 from sglang_hspark.options import options_of
 from sglang_hspark.target.deepseek_v4 import DeepSeekV4Target
 from sglang_hspark.target.even import EvenTarget
-from support.cards import on_card
-from support.launching import launcher, refusal
+from support.launching import refusal
 from support.recipes import BUNDLED_DSPARK, DEEPSEEK, DEEPSEEK_FLASH, DSPARK, QWEN_NEXT
 
 install("fixes.qsa_ring")
@@ -32,17 +29,9 @@ GROUP = 4
 
 
 @pytest.fixture
-def launch(tmp_path_factory):
-    def folder(config):
-        path = tmp_path_factory.mktemp("model")
-        (path / "config.json").write_text(json.dumps(config))
-        return path
-
+def launch(resolve_configs):
     def launch(model, flags="", drafter=None, card="H200", **variables):
-        with on_card(card):
-            os.environ.update(variables)
-            resolve = launcher(folder(model), drafter and folder(drafter))
-            return resolve("--device", "cuda", *flags.split())
+        return resolve_configs(card, model, drafter, flags.split(), variables)
 
     return launch
 

@@ -1,13 +1,11 @@
 """Launches of models with DeepSeek's sparse attention. No model is loaded."""
 
-import json
-
 import pytest
 from sglang.srt.arg_groups.overrides import resolving_view
 
 from sglang_hspark.options import ALGORITHM, options_of
-from support.cards import on_card, verifier
-from support.launching import launcher, refusal
+from support.cards import verifier
+from support.launching import refusal
 from support.recipes import DFLASH2, GLM, GLM_FLASH
 
 MODELS = {
@@ -21,17 +19,9 @@ DERIVED = "page_size", "kv_cache_dtype", "dsa_prefill_backend", "dsa_decode_back
 
 
 @pytest.fixture
-def launch(tmp_path_factory):
-    def folder(config):
-        path = tmp_path_factory.mktemp("model")
-        (path / "config.json").write_text(json.dumps(config))
-        return path
-
+def launch(resolve_configs):
     def launch(*flags, model="GLM", card="H200", drafter=None, algorithm=ALGORITHM):
-        drafter = folder(drafter) if isinstance(drafter, dict) else drafter
-        resolve = launcher(folder(MODELS[model]), drafter)
-        with on_card(card):
-            return resolve("--device", "cuda", *flags, algorithm=algorithm)
+        return resolve_configs(card, MODELS[model], drafter, flags, algorithm=algorithm)
 
     return launch
 

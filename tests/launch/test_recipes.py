@@ -1,7 +1,5 @@
 """The cookbook's recipes, under their own algorithms and under ours. No model is loaded."""
 
-import json
-import os
 import shlex
 from pathlib import Path
 
@@ -10,8 +8,8 @@ import sglang.srt
 from sglang.srt.arg_groups.overrides import resolving_view
 
 from sglang_hspark.options import ALGORITHM, options_of
-from support.cards import on_card, verifier
-from support.launching import launcher, refusal
+from support.cards import verifier
+from support.launching import refusal
 from support.recipes import KIMI, RECIPES
 
 PACKED = ()
@@ -34,17 +32,10 @@ NEED_A_NEWER_SGLANG = "Kimi-K3.1-Pro", "MiniMax-M3.1-Flash"
 
 
 @pytest.fixture
-def launch(tmp_path_factory):
-    def folder(config):
-        path = tmp_path_factory.mktemp("model")
-        (path / "config.json").write_text(json.dumps(config))
-        return path
-
+def launch(resolve_configs):
     def launch(recipe, algorithm=ALGORITHM):
-        resolve = launcher(folder(recipe.model), recipe.drafter and folder(recipe.drafter))
-        with on_card(recipe.card):
-            os.environ.update(recipe.variables or {})
-            return resolve("--device", "cuda", *shlex.split(recipe.flags), algorithm=algorithm)
+        given = recipe.card, recipe.model, recipe.drafter, shlex.split(recipe.flags)
+        return resolve_configs(*given, recipe.variables, algorithm=algorithm)
 
     return launch
 

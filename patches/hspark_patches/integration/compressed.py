@@ -17,8 +17,8 @@ from sglang_hspark.attention.choice import ANOTHER_ALGORITHM
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.kinds import NONE
 from sglang_hspark.options import ALGORITHM, options_of
+from sglang_hspark.policy.tiers import LEAST_WIDTH
 
-LEAST_WIDTH = 3  # a Shape's chain has 2 tokens
 # Fields of ServerArgs that must be off.
 FLAGS = (
     "enable_encoder_swa_bounded_replay",  # the drafter's KV lies by request, and we write by slot

@@ -13,6 +13,7 @@ from sglang_hspark.attention.choice import ANOTHER_ALGORITHM
 from sglang_hspark.errors import LaunchError
 from sglang_hspark.kinds import KINDS
 from sglang_hspark.options import MAX_CHAIN, options_of
+from sglang_hspark.policy.tiers import LEAST_WIDTH
 
 
 def scattering_flag(server_args: Any) -> str | None:
@@ -28,7 +29,7 @@ def scattered_width(server_args: Any, gamma: int) -> int:
         raise LaunchError(
             f"{flag} is not supported with {kind.name}", f"drop it, or {ANOTHER_ALGORITHM}"
         )
-    width = ceil_align(max(gamma + 1, 3), resolving_view(server_args).tp_size)
+    width = ceil_align(max(gamma + 1, LEAST_WIDTH), resolving_view(server_args).tp_size)
     if width > options.max_chain + 1:
         raise LaunchError(
             f"{flag} needs {width} rows a request", f"pass {MAX_CHAIN.option} {width - 1}"

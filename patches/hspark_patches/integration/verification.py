@@ -10,11 +10,10 @@ from hspark_patches.integration.recurrent import replays
 from hspark_patches.integration.scattered import scattered_width, scattering_flag
 from sglang_hspark.kinds import NONE
 from sglang_hspark.options import options_of
-from sglang_hspark.policy.tiers import even_widths
+from sglang_hspark.policy.tiers import LEAST_WIDTH, even_widths
 
-# Rows a request, unless the drafter's block needs more: where each has a state, and under LoRA.
-COPIED_STATES, ONE_WIDTH = 3, 8
-USUAL_WIDTH = 4  # stock's default for DeepSeek's MTP
+# Where there is only one width, it is one of these, unless the drafter's block needs more.
+USUAL_WIDTH, LORA_WIDTH = 4, 8  # the first is stock's default for MTP
 
 
 def why_even(server_args: Any) -> str | None:
@@ -37,18 +36,23 @@ def widths_for(server_args: Any, gamma: int) -> tuple[int, ...]:
     if scattering_flag(server_args):
         return (scattered_width(server_args, gamma),)
     rows, model = options.max_chain + 1, model_config_of(server_args)
+
+    def one(width: int) -> tuple[int]:
+        return (max(gamma + 1, min(rows, width)),)
+
     if compressed.compresses(model):
         return (compressed.width_for(model, gamma),)
     if _is_recurrent(server_args) and not replays(server_args):
         # Some kernels lay the states of a narrower pass out otherwise than the commit reads them.
-        return (max(gamma + 1, min(rows, COPIED_STATES + (options.drafter == NONE))),)
+        # And every row's state takes the memory of a request's.
+        return one(USUAL_WIDTH if options.drafter == NONE else LEAST_WIDTH)
     if dsa.takes_one_width(server_args):
-        return (max(gamma + 1, min(rows, USUAL_WIDTH)),)
+        return one(USUAL_WIDTH)
     if hybrid_kda_config(model) and server_args.enable_linear_replayssm_spec:
         # Every cached state has a record, so a longer one than the user's would cost requests.
         rows = min(rows, cfg.linear_replayssm_cache_len // 2)
     if _has_lora(server_args):
-        return (max(gamma + 1, min(rows, ONE_WIDTH)),)
+        return one(LORA_WIDTH)
     return even_widths(gamma, rows - 1, options.config)
 
 
