@@ -32,7 +32,9 @@ def check_fields(live):
 
 def test_every_worker_serves_as_the_only_one_would(pair, copier, tmp_path):
     flags = "--tokenizer-worker-num", 2, "--enable-http-worker-reuseport"
-    with live_hybrid(tmp_path, copier, *flags, watched=False) as hybrid:
+    # On a busy machine, uvicorn would end each worker while it is still importing SGLang.
+    patience = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300"}
+    with live_hybrid(tmp_path, copier, *flags, watched=False, **patience) as hybrid:
         requests = [*greedy_requests(24), torn_characters()[0].having(stream=True)]
         answers = ask_all(hybrid, requests)
         for got, wanted in zip(answers, ask_all(pair.plain, requests), strict=True):
