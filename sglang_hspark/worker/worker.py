@@ -122,11 +122,11 @@ class HybridSparkWorker(BaseSpecWorker):
         widths = " or ".join(map(str, policy.shape.widths))
         even = f"verified evenly at a width of {widths} as {self.options.why_even}"
         logger.info(
-            "HYBRID_SPARK: %s, chains of up to %d tokens, %s, %d rows a step at the most, %s, %s",
+            "HYBRID_SPARK: %s, chains of up to %d tokens, %d rows a step at the most, %s, %s, %s",
             self._kind.name + beside,
             policy.shape.chain,
-            even if widths else "verified packed",
             policy.shape.row_cap,
+            even if widths else "verified packed",
             "in graphs" if graphs else "without graphs",
             policy.curve,
         )
