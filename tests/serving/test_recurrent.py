@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from support import recurrent
 from support.drafters import CHAIN
-from support.live import CHEAP_ROWS, DEAR_ROWS, Reference, live, together
+from support.live import CHEAP_ROWS, Reference, live, together
 
 pytestmark = pytest.mark.slow
 
@@ -46,17 +46,20 @@ def assert_next_turns_resume(server, reference):
     assert together(converse, [20, 90, 200]) == [64, 128, 256]
 
 
-def edit_of(reference, first):
+def edit_of(reference, first, tokens=100):
     """A prompt that holds what the model goes on to write, with some tokens changed."""
-    text = reference.generate((first,), 100)
+    text = reference.generate((first,), tokens)
     return [first, *(40 if at % 29 == 28 else token for at, token in enumerate(text)), first]
 
 
 def assert_copies_break_and_go_on(server, reference, widths):
+    """The prompts nearly fill the KV pool, so it overflows before any request has ended."""
+    prompts = [edit_of(reference, first, 170) for first in range(40, 44)]
     with server.steps() as steps:
-        prompts = [edit_of(reference, first) for first in range(40, 44)]
-        turns = together(lambda ids: turn(server, reference, ids, 150), prompts)
-    assert sum(info["num_retractions"] for _, info in turns) > 0
+        replies = server.generate(prompts, 150, {"return_logprob": True})
+    for ids, reply in zip(prompts, replies, strict=True):
+        assert_follows(reply, reference.logits(ids, reply["output_ids"]))
+    assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
     assert not any(step["host_reads"] for step in steps)
     assert {step["width"] for step in steps} == widths
     assert {1, 2, max(widths)} < {length for step in steps for length in step["accept_lengths"]}
@@ -90,7 +93,8 @@ def test_a_recurrent_model_with_its_own_drafter(tmp_path, layer, graphs, widths)
     reference = Reference(model := getattr(recurrent, layer)(tmp_path / "model"))
     drafter = ("--speculative-draft-model-path", model / "drafter") * (layer == "kda")
     flags = *OURS, *CACHE, *SMALL, *drafter
-    with live(tmp_path, model, *flags, curve=DEAR_ROWS, graphs=graphs, **OVERBOOKED) as server:
+    options = {"curve": CHEAP_ROWS, "graphs": graphs, "WIDTHS_BY_TURNS": "1", **OVERBOOKED}
+    with live(tmp_path, model, *flags, **options) as server:
         with server.unwatched():
             assert_next_turns_resume(server, reference)
             if layer == "gated_delta":

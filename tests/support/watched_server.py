@@ -4,9 +4,11 @@ While a file WATCH/plant exists, its text is evaluated in the middle of every st
 FAULT names a function of `faults` or `step_faults`, which plants some.
 WATCH_READS=0, or a file WATCH/unwatched, saves the time of looking for host reads.
 WHOLE_CHAINS=1 gives every step room for all its chains. POISON=1 fills new KV slots with NaN.
+WIDTHS_BY_TURNS=1 takes each width of even verification in turn.
 DRAFTS=1 writes every draft to WATCH/drafts.jsonl. TRANSFER=1 stands in for Mooncake.
 """
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -125,6 +127,15 @@ if os.environ.get("WHOLE_CHAINS") == "1":
 
 if os.environ.get("TRANSFER") == "1":
     transfer.install()
+
+if os.environ.get("WIDTHS_BY_TURNS") == "1":
+    turns = itertools.count()
+
+    @plugin_hook("sglang_hspark.policy.policy.Policy.plan", HookType.AROUND)
+    def plan_the_next_width(original, policy, pool_indices, tier=None):
+        width = policy.shape.widths[next(turns) % len(policy.shape.widths)]
+        return original(policy, pool_indices, tier or len(pool_indices) * width)
+
 
 if os.environ.get("DRAFTS") == "1":
     drafts.watch(WATCH / "drafts.jsonl")
