@@ -37,6 +37,8 @@ DELTA = TARGET | {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "mtp_num_hidden_layers": 1,
+    "partial_rotary_factor": 0.25,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7},
 }
 
 
